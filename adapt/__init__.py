@@ -1,0 +1,1 @@
+"""CLIP fine-tuning, ProDe distillation, and the classifiers that they make."""

@@ -1,0 +1,1 @@
+"""What several stages need: encoders, image input, label refinement, settings, storage."""

@@ -1,0 +1,80 @@
+"""The user's class names, and the phrases that stand for them in prompts."""
+
+import os
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from .errors import UserError
+from .storage import read_text
+
+MAX_CLASSES = 5000
+
+
+def plain(label: str) -> str:
+    """A label as words: `back_pack` is "back pack"."""
+    return " ".join(unicodedata.normalize("NFC", label).replace("_", " ").split())
+
+
+def match_key(label: str) -> str:
+    """What two spellings of one label have in common."""
+    return plain(label).casefold()
+
+
+@dataclass(frozen=True)
+class Classes:
+    """`labels` as the user spelt them; for each, the `phrases` that CLIP reads, main one first."""
+
+    labels: tuple[str, ...]
+    phrases: tuple[tuple[str, ...], ...]
+
+    def __post_init__(self) -> None:
+        if len(self) < 2:
+            raise UserError(f"Only {len(self)} class was named: a classifier needs at least two.")
+        if len(self) > MAX_CLASSES:
+            raise UserError(f"{len(self):,} classes were named: the limit is {MAX_CLASSES:,}.")
+        seen: set[str] = set()
+        for label in self.labels:
+            if not match_key(label):
+                raise UserError("A class has an empty name: give it one.")
+            if match_key(label) in seen:
+                raise UserError(f"The class {label!r} is named twice: remove the duplicate.")
+            seen.add(match_key(label))
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def names(self) -> list[str]:
+        """Each class's main phrase."""
+        return [phrases[0] for phrases in self.phrases]
+
+    @classmethod
+    def from_labels(cls, labels: Sequence[str]) -> "Classes":
+        return cls(tuple(labels), tuple((plain(label),) for label in labels))
+
+    @classmethod
+    def parse(cls, entries: Sequence[str]) -> "Classes":
+        """Read `label`, `label: description` or `label: synonym | synonym` entries."""
+        labels, phrases = [], []
+        for entry in filter(str.strip, entries):
+            label, _, described = entry.partition(": ")
+            labels.append(label.strip())
+            phrases.append(tuple(filter(None, map(plain, described.split("|")))) or (plain(label),))
+        return cls(tuple(labels), tuple(phrases))
+
+
+def read_classes(given: str | Path | Sequence[str]) -> Classes:
+    """Read a file with a name per line, names separated by commas, or a sequence of names."""
+    if not isinstance(given, str | Path):
+        return Classes.parse(given)
+    if os.path.isfile(given):  # noqa: PTH113 (Path.is_file raises on a long list of names)
+        lines = [line for line in read_text(Path(given)).splitlines() if line.strip()]
+        return Classes.parse(lines[0].split(",") if len(lines) == 1 else lines)
+    if isinstance(given, Path) or "," not in given:
+        raise UserError(
+            f"There is no class file {str(given)!r}: give a file with a name per line, "
+            "or at least two names separated by commas."
+        )
+    return Classes.parse(given.split(","))

@@ -1,0 +1,143 @@
+"""The per-image feature store: whatever is frozen runs once per image."""
+
+import io
+import os
+import zlib
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import astuple
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .backbone import Backbone
+from .progress import track
+from .scan import Picture
+from .storage import home, key_of, replacing
+
+FORMAT = 1
+"""Part of every key. Raise it when decoding, preprocessing or an encoder's arithmetic changes."""
+
+
+class Features:
+    """A backbone's outputs, keyed by image content, weights, cut point and preprocessing.
+
+    Entries are disposable: one that is missing or damaged is computed again.
+    """
+
+    def __init__(self, backbone: Backbone, description: str = "Embedding images") -> None:
+        self.backbone = backbone
+        self.description = description
+        compute = backbone.compute
+        arithmetic = (compute.device.type, str(compute.dtype))
+        self._key = key_of(FORMAT, astuple(backbone.preprocess), arithmetic, backbone.trunk_key())
+        self._hidden = _Shelf(f"trunk-{self._key}")
+
+    def embeddings(self, pictures: Sequence[Picture]) -> Tensor:
+        """Float32 embeddings [N, D] on the CPU, from the tail as it stands now."""
+        shelf = _Shelf(f"embedding-{key_of(self._key, self.backbone.tail_key())}")
+        found = {picture.digest: shelf.get(picture) for picture in pictures}
+        missing = list({p.digest: p for p in pictures if found[p.digest] is None}.values())
+        for batch in self._batches(missing):
+            rows = self.backbone.run_tail(self._trunk_outputs(batch))
+            for picture, row in zip(batch, rows, strict=True):
+                shelf.put(picture, row)
+                found[picture.digest] = row
+        return _stack([found[picture.digest] for picture in pictures]).float()
+
+    def prepare(self, pictures: Sequence[Picture]) -> None:
+        """Run the trunk ahead of training, in full batches."""
+        if self.backbone.depth:
+            for batch in self._batches([p for p in pictures if not self._hidden.has(p)]):
+                self._trunk_outputs(batch)
+
+    def hidden(
+        self, pictures: Sequence[Picture], views: np.random.Generator | None = None
+    ) -> Tensor:
+        """The tail's input for one training batch, on the device.
+
+        With `views`, each image is cropped and flipped at random, and nothing is cached.
+        """
+        backbone = self.backbone
+        if views is not None or backbone.depth is None:
+            with torch.no_grad(), backbone.compute.autocast():
+                return backbone.trunk(backbone.normalise(self._crops(pictures, views))).float()
+        outputs = self._trunk_outputs(pictures) if backbone.depth else self.embeddings(pictures)
+        return outputs.to(backbone.compute.device).float()
+
+    def _trunk_outputs(self, pictures: Sequence[Picture]) -> Tensor:
+        if not self.backbone.depth:  # The output is the embedding or the pixels: not worth a copy.
+            return self.backbone.run_trunk(self._crops(pictures))
+        rows = [self._hidden.get(picture) for picture in pictures]
+        if missing := [at for at, row in enumerate(rows) if row is None]:
+            computed = self.backbone.run_trunk(self._crops([pictures[at] for at in missing]))
+            for at, row in zip(missing, computed, strict=True):
+                self._hidden.put(pictures[at], row)
+                rows[at] = row
+        return _stack(rows)
+
+    def _crops(
+        self, pictures: Sequence[Picture], views: np.random.Generator | None = None
+    ) -> list[np.ndarray]:
+        read = self.backbone.preprocess.read
+        each = views.spawn(len(pictures)) if views else [None] * len(pictures)
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            return list(pool.map(lambda picture, view: read(picture.read(), view), pictures, each))
+
+    def _batches(self, pictures: Sequence[Picture]) -> Iterator[Sequence[Picture]]:
+        size = self.backbone.compute.batch_size
+        starts = range(0, len(pictures), size)
+        for start in track(starts, self.description, len(starts)):
+            yield pictures[start : start + size]
+
+
+def _stack(rows: Sequence[Tensor | None]) -> Tensor:
+    return torch.stack([row for row in rows if row is not None]) if rows else torch.empty(0, 0)
+
+
+class _Shelf:
+    """One checksummed array per image, dated by its last use."""
+
+    def __init__(self, name: str) -> None:
+        self.folder = home() / "cache" / "features" / name
+
+    def has(self, picture: Picture) -> bool:
+        return self._path(picture).exists()
+
+    def get(self, picture: Picture) -> Tensor | None:
+        path = self._path(picture)
+        try:
+            data = path.read_bytes()
+            os.utime(path)
+        except OSError:
+            return None
+        if len(data) <= 4 or zlib.crc32(data[4:]).to_bytes(4) != data[:4]:
+            return None
+        return torch.from_numpy(np.load(io.BytesIO(data[4:])))
+
+    def put(self, picture: Picture, row: Tensor) -> None:
+        buffer = io.BytesIO()
+        np.save(buffer, row.numpy())
+        with replacing(self._path(picture)) as temporary:
+            temporary.write_bytes(zlib.crc32(buffer.getbuffer()).to_bytes(4) + buffer.getvalue())
+
+    def _path(self, picture: Picture) -> Path:
+        return self.folder / picture.digest
+
+
+def prune_features(limit_gb: float) -> None:
+    """Delete the least recently used entries until the store fits in `limit_gb`."""
+    entries = []
+    for path in (home() / "cache" / "features").glob("*/*"):
+        with suppress(FileNotFoundError):
+            stat = path.stat()
+            entries.append((stat.st_mtime, stat.st_size, path))
+    excess = sum(size for _, size, _ in entries) - limit_gb * 1e9
+    for _, size, path in sorted(entries):
+        if excess <= 0:
+            break
+        path.unlink(missing_ok=True)
+        excess -= size

@@ -1,0 +1,1 @@
+"""Pool readers, caption embedding and the faiss index."""

@@ -1,0 +1,1 @@
+"""Auxiliary images in the target's style (PDB, Algorithm 1)."""
