@@ -1,0 +1,98 @@
+"""The target images as a neighbour graph in a space shared by several encoders."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from scipy import sparse
+from torch import Tensor
+
+DIMENSIONS = 96
+"""Principal components kept of each encoder."""
+COPY_SIMILARITY = 0.93
+"""Images this close in the joint space count as copies of one another."""
+ONE_WAY_WEIGHT = 0.05
+"""What an edge is worth when only one end counts the other among its neighbours."""
+REFERENCE_WEIGHT = 0.08
+"""The summed edge weight of a loosely connected image, against which `spread` is scaled."""
+BLOCK = 1024
+
+View = tuple[Tensor, float]
+"""One encoder's embeddings [N, D] and its weight in the joint space."""
+
+
+def joint_space(views: Sequence[View]) -> Tensor:
+    """Unit vectors [N, D]: each view centred and half whitened, then all side by side."""
+    return F.normalize(torch.cat([_half_whiten(x) * weight for x, weight in views], 1), dim=1)
+
+
+def _half_whiten(embeddings: Tensor) -> Tensor:
+    x = F.normalize(embeddings, dim=1)
+    x = x - x.mean(0)
+    if len(x) < x.shape[1]:
+        variances, scores = torch.linalg.eigh((x @ x.T).double())
+        scores = scores * variances.clamp(min=0).sqrt()
+    else:
+        variances, axes = torch.linalg.eigh((x.T @ x).double())
+        scores = x.double() @ axes[:, -DIMENSIONS:]
+    variances, scores = variances.flip(0)[:DIMENSIONS].clamp(min=0), scores.flip(1)[:, :DIMENSIONS]
+    # N images pin down only about N / 8 directions; the rest are not blown up.
+    floor = variances[min(len(variances) - 1, len(x) // 8)]
+    return F.normalize(scores / (variances + floor + 1e-9) ** 0.25, dim=1).float()
+
+
+def group_copies(points: Tensor) -> Tensor:
+    """A group number [N] for each image, shared by near-copies and rising with first appearance.
+
+    A group is everything close to its first image, so that no chain of small steps joins two classes.
+    """
+    groups, count = np.full(len(points), -1), 0
+    for start in range(0, len(points), BLOCK):
+        close = (points[start : start + BLOCK] @ points.T > COPY_SIMILARITY).numpy()
+        for row, copies in enumerate(close, start):
+            if groups[row] < 0:
+                groups[copies & (groups < 0)] = groups[row] = count
+                count += 1
+    return torch.from_numpy(groups)
+
+
+def group_means(values: Tensor, groups: Tensor) -> Tensor:
+    """The mean [G, D] of each group's rows."""
+    sizes = torch.bincount(groups)
+    return (
+        values.new_zeros(len(sizes), values.shape[1]).index_add_(0, groups, values) / sizes[:, None]
+    )
+
+
+def nearest(points: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Similarities and indices [N, k] of each point's nearest others, a block of rows at a time."""
+    found = []
+    for start in range(0, len(points), BLOCK):
+        similarities = points[start : start + BLOCK] @ points.T
+        similarities.diagonal(start).fill_(-2)
+        found.append(similarities.topk(min(k, len(points) - 1)))
+    return torch.cat([top.values for top in found]), torch.cat([top.indices for top in found])
+
+
+class Graph:
+    """Edges to the `k` nearest images, weakened where the teachers' `beliefs` [N, C] differ."""
+
+    def __init__(self, points: Tensor, beliefs: Tensor, k: int) -> None:
+        similarities, neighbours = nearest(points, k)
+        roots, (count, k) = beliefs.sqrt(), neighbours.shape
+        overlap = torch.stack([(roots * roots[column]).sum(1) for column in neighbours.T], 1)
+        weights = similarities.clamp(min=0) ** 3 * overlap.sqrt()
+        layout = (weights.flatten().numpy(), neighbours.flatten().numpy(), np.arange(count + 1) * k)
+        directed = sparse.csr_array(layout, shape=(count, count))
+        mutual, either = directed.minimum(directed.T), directed.maximum(directed.T)
+        self.edges = mutual + ONE_WAY_WEIGHT * (either - mutual)
+
+    def spread(self, values: Tensor, weight: float) -> Tensor:
+        """Pull each row of `values` [N, C] towards its neighbours'. An isolated image keeps its own."""
+        own = REFERENCE_WEIGHT * (1 - weight) / weight
+        total = own + self.edges.sum(1)[:, None]
+        given = result = values.numpy()
+        for _ in range(12):
+            result = (own * given + self.edges @ result) / total
+        return torch.from_numpy(result).float()

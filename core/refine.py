@@ -1,0 +1,58 @@
+"""Refine a teacher's labels with the structure of the unlabelled images."""
+
+from torch import Tensor
+
+from .graph import Graph
+from .prior import balance_strength, evenness, rebalance
+from .settings.learning import RefineSettings
+
+TEACHER_WEIGHT = 0.7
+MEANS_WEIGHT = 7.0
+"""The weights of the teacher's log-probabilities and of the cosine to a class's mean."""
+SHARPNESS = 2.0
+ROUNDS = 5
+HALF_TRUST = 4.0
+"""With this many images a class, statistics of the folder get half their full weight."""
+
+
+def images_per_class(scores: Tensor) -> float:
+    """The number of images in a typical class that is present."""
+    return len(scores) / (evenness(scores) * scores.shape[1])
+
+
+def trust_in_folder(scores: Tensor) -> float:
+    """From 0, for a folder too small to say anything, towards 1."""
+    return images_per_class(scores) / (images_per_class(scores) + HALF_TRUST)
+
+
+def refine_labels(logits: Tensor, points: Tensor, settings: RefineSettings) -> Tensor:
+    """Class probabilities [N, C] from a teacher's `logits` [N, C] and the `joint_space` [N, D].
+
+    Beliefs are spread over the neighbour graph, then sharpened by rounds of class means, under a
+    class prior that is estimated first.
+    """
+    if len(points) < 3:
+        return logits.softmax(1)
+    k = max(1, min(settings.neighbours, round(images_per_class(logits) / 2)))
+    graph = Graph(points, logits.softmax(1), k)
+    # A skew that survives a small push towards balance is the folder's, not the teacher's.
+    nudged = graph.spread(rebalance(logits, strength=5.0, limit=2.0).softmax(1), settings.spread)
+    strength = balance_strength(evenness(nudged))
+
+    def settle(scores: Tensor) -> Tensor:
+        spread = graph.spread(rebalance(scores, strength).softmax(1), settings.spread)
+        return rebalance(SHARPNESS * (spread + 1e-6).log(), strength).softmax(1)
+
+    teacher = TEACHER_WEIGHT * rebalance(logits, strength)
+    beliefs, weight = settle(logits), MEANS_WEIGHT * trust_in_folder(logits)
+    for _ in range(ROUNDS):
+        beliefs = settle(teacher + weight * cosine_to_means(points, beliefs))
+    return beliefs
+
+
+def cosine_to_means(points: Tensor, beliefs: Tensor) -> Tensor:
+    """Each point's cosine [N, C] to each class's mean, taken without that point itself."""
+    sums = beliefs.T @ points
+    dots = points @ sums.T
+    squares = sums.square().sum(1) - 2 * beliefs * dots + beliefs.square()
+    return (dots - beliefs) / (squares.clamp(min=0) + 1e-3).sqrt()
