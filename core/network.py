@@ -29,7 +29,8 @@ class Network(Backbone):
         super().__init__()
         self.preprocess, self.compute, self.depth = preprocess, compute, depth
         self.module: Any = module.eval().requires_grad_(False).to(compute.device)
-        self._tail_names = _find_tail(self.module, self._probe(), depth) if depth else []
+        probe = probe_pixels(preprocess.size).to(compute.device)
+        self._tail_names = _find_tail(self.module, probe, depth) if depth else []
         self._tail = [self.module.get_submodule(name) for name in self._tail_names]
         self._frozen = [] if depth is None else [self._frozen_copy()]  # Listed: not a submodule.
 
@@ -61,10 +62,6 @@ class Network(Backbone):
     def tail_key(self) -> str:
         return "" if self.depth == 0 else weights_key(self.module.state_dict().values())
 
-    def _probe(self) -> Tensor:
-        side = self.preprocess.size
-        return torch.linspace(-1, 1, 3 * side**2, device=self.compute.device).view(1, 3, side, side)
-
     def _frozen_copy(self) -> nn.Module:
         frozen = copy.deepcopy(self.module)
         if isinstance(frozen, timm.models.ResNet):
@@ -72,17 +69,47 @@ class Network(Backbone):
         if self._tail_names:
             frozen.get_submodule(self._tail_names[0]).register_forward_pre_hook(_stop_at_cut)
         self.compute.place_frozen(frozen)
-        for layer in frozen.modules():
-            if isinstance(layer, nn.Conv2d):
-                layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
+        if not isinstance(frozen, Headless):
+            for conv in (layer for layer in frozen.modules() if isinstance(layer, nn.Conv2d)):
+                conv.weight.data = conv.weight.data.contiguous(memory_format=torch.channels_last)
         return frozen
+
+
+class Headless(nn.Module):
+    """A network of unknown code, run only as far as its layer `head`, or whole if that is empty.
+
+    It keeps the default memory layout, which `Tensor.view` in such code may rely on. `note` tells
+    apart, in cache keys, networks whose layers are alike and whose code is not.
+    """
+
+    def __init__(self, network: nn.Module, head: str, note: str) -> None:
+        super().__init__()
+        self.network, self.note = network, note
+        if head:
+            network.set_submodule(head, nn.Identity())
+            network.get_submodule(head).register_forward_pre_hook(_stop_at_cut)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        try:
+            output = self.network(pixels.contiguous())
+        except _ReachedCut as reached:
+            output = reached.args[0]
+        return getattr(output, "logits", output).flatten(1)
+
+    def extra_repr(self) -> str:
+        return self.note
+
+
+def probe_pixels(side: int) -> Tensor:
+    """One fixed image [1, 3, side, side], for watching what a network does."""
+    return torch.linspace(-1, 1, 3 * side**2).view(1, 3, side, side)
 
 
 def create_timm(name: str, **options: Any) -> nn.Module:
     """A pretrained timm model: a built-in name, `hf-hub:REPO` or `local-dir:FOLDER`."""
     try:
         return timm.create_model(name, pretrained=True, **options)
-    except (OSError, RuntimeError) as error:
+    except (OSError, RuntimeError, ValueError) as error:
         cause = str(error).splitlines()[0]
         raise UserError(
             f"Could not load the timm model {name} ({cause}): check the name and the network."

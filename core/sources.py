@@ -7,11 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .errors import UserError
-from .storage import read_text
+from .lists import IMAGE_SUFFIXES, read_list
 
-IMAGE_SUFFIXES = frozenset(
-    ".jpg .jpeg .jpe .jfif .png .webp .tif .tiff .bmp .gif .avif .heic .heif .ppm .pgm".split()  # noqa: SIM905
-)
 RUN_STATE = ".domainbridge"
 """The hidden folder that marks a run's output folder."""
 
@@ -42,14 +39,22 @@ def list_images(source: Path) -> Iterator[ImageFile]:
                 yield ImageFile(name, path)
     elif not source.exists():
         raise UserError(f"{source} does not exist: give a folder, a list file or a .tar shard.")
-    elif source.suffix.lower() == ".tar":
-        yield from _shard_images(source, prefix="")
+    elif is_list_file(source):
+        yield from (listed_file(row, source) for row in read_list(source))
     elif is_image_name(source.name):
         yield ImageFile(source.name, source)
     else:
-        for line in filter(None, map(str.strip, read_text(source).splitlines())):
-            name = line.replace("\\", "/")
-            yield ImageFile(name, source.parent / name)
+        yield from _shard_images(source, prefix="")
+
+
+def is_list_file(source: Path) -> bool:
+    return source.is_file() and source.suffix.lower() != ".tar" and not is_image_name(source.name)
+
+
+def listed_file(row: dict[str, str], listing: Path) -> ImageFile:
+    """The image in a row of `read_list`. A relative path starts from the list's folder."""
+    name = row["path"].replace("\\", "/")
+    return ImageFile(name, listing.parent / (row.get("location") or name))
 
 
 def is_image_name(name: str) -> bool:
