@@ -10,6 +10,8 @@ from .errors import UserError
 from .storage import read_text
 
 MAX_CLASSES = 5000
+UNKNOWN = "unknown"
+"""The label of an open-set model's extra outputs, of which there may be several."""
 
 
 def plain(label: str) -> str:
@@ -20,6 +22,12 @@ def plain(label: str) -> str:
 def match_key(label: str) -> str:
     """What two spellings of one label have in common."""
     return plain(label).casefold()
+
+
+def some_of(names: Sequence[str], shown: int = 5) -> str:
+    """The first few of `names`, for a message of one line."""
+    more = f" and {len(names) - shown:,} more" if len(names) > shown else ""
+    return ", ".join(map(repr, names[:shown])) + more or "none"
 
 
 @dataclass(frozen=True)

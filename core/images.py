@@ -1,7 +1,10 @@
 """Decode image bytes to what a person sees, and prepare that for a model."""
 
 import io
+import warnings
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -11,6 +14,7 @@ from PIL import Image, ImageOps
 from .errors import UnreadableImage
 
 pillow_heif.register_heif_opener()
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS decides.
 
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF", "PPM")
 MAX_PIXELS = 120_000_000
@@ -23,23 +27,52 @@ def decode(data: bytes, min_side: int = DECODE_SIDE) -> Image.Image:
     try:
         image = Image.open(io.BytesIO(data), formats=FORMATS)
         if image.width * image.height > MAX_PIXELS:
-            raise UnreadableImage(f"larger than {MAX_PIXELS // 10**6} megapixels")
+            raise Image.DecompressionBombError
         image.draft("RGB", (min_side, min_side))
         image.load()
-        ImageOps.exif_transpose(image, in_place=True)
+        with suppress(Exception):  # Broken EXIF is no reason to lose the picture.
+            ImageOps.exif_transpose(image, in_place=True)
         return _to_rgb(image)
     except Image.UnidentifiedImageError as error:
         raise UnreadableImage("not an image" if data else "empty file") from error
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        raise UnreadableImage(str(error)) from error
+    except Image.DecompressionBombError as error:
+        raise UnreadableImage(f"larger than {MAX_PIXELS // 10**6} megapixels") from error
+    except MemoryError:
+        raise
+    except Exception as error:  # Each decoder fails in its own way.
+        raise UnreadableImage(" ".join(str(error).split()) or "damaged") from error
+
+
+def holds_image(path: Path) -> bool:
+    """Whether a file begins as an image does, whatever it is called."""
+    with suppress(Exception), Image.open(path, formats=FORMATS):
+        return True
+    return False
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):
-        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+    if image.mode.startswith(("I", "F")):
+        image = _to_8_bits(image)
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = _flatten(image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """A TIFF of 32-bit numbers does not say what white is: take the first usual level that fits."""
+    levels, white = np.nan_to_num(np.asarray(image, np.float32), posinf=0), 65535
+    if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
+        peak = float(levels.max())
+        white = next((usual for usual in (1, 255, 65535) if peak < 1.5 * usual), peak)
+    return Image.fromarray((levels * (255 / white)).round().clip(0, 255).astype(np.uint8))
+
+
+def _flatten(image: Image.Image) -> Image.Image:
+    """Over white, or over black for white art, which would vanish."""
+    flat = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    if np.asarray(flat).min() < 240 or not image.getchannel("A").getbbox():
+        return flat
+    return Image.alpha_composite(Image.new("RGBA", image.size, "black"), image)
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
 """Name images by their content and set aside the unreadable ones, remembering both."""
 
+import os
 import sqlite3
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +14,8 @@ from .images import decode
 from .progress import track
 from .sources import ImageFile, list_images
 from .storage import digest, home, key_of
+
+_SCHEMA = "CREATE TABLE IF NOT EXISTS scans (place TEXT PRIMARY KEY, stamp, digest)"
 
 
 @dataclass(frozen=True)
@@ -70,24 +73,31 @@ def no_images_error(source: Path, skipped: dict[str, str]) -> UserError:
 def scan_files(files: Iterable[ImageFile]) -> Scan:
     """Read only the files that have changed since they were last scanned."""
     files = list(files)
-    stamps = [_stamp(file) for file in files]
-    with closing(_open_memory()) as memory, ThreadPoolExecutor(8) as pool:
-        query = "SELECT digest FROM scans WHERE place = ? AND stamp = ?"
-        digests = [(memory.execute(query, stamp).fetchone() or [None])[0] for stamp in stamps]
-        unseen = [row for row, known in enumerate(digests) if known is None]
-        outcomes = pool.map(_inspect, (files[row] for row in unseen))
-        skipped = {}
-        for outcome, row in zip(
-            track(outcomes, "Reading images", len(unseen)), unseen, strict=True
-        ):
-            digests[row], reason = outcome
-            if reason:
-                skipped[files[row].name] = reason
-        with memory:
-            fresh = [(*stamps[row], digests[row]) for row in unseen if digests[row]]
-            memory.executemany("INSERT OR REPLACE INTO scans VALUES (?, ?, ?)", fresh)
-    pictures = (Picture(file, name) for file, name in zip(files, digests, strict=True) if name)
-    return Scan(tuple(pictures), skipped)
+    stamps = {file: _stamp(file) for file in files}
+    digests, skipped = _recall(stamps), {}
+    unseen = [file for file in stamps if file not in digests]
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        outcomes = track(pool.map(_inspect, unseen), "Reading images", len(unseen))
+        for (name, reason), file in zip(outcomes, unseen, strict=True):
+            if name:
+                digests[file] = name
+            else:
+                skipped[file.name] = reason
+    with _memory() as memory:
+        memory.execute(_SCHEMA)
+        fresh = [(*stamps[file], digests[file]) for file in unseen if file in digests]
+        memory.executemany("INSERT OR REPLACE INTO scans VALUES (?, ?, ?)", fresh)
+    return Scan(tuple(Picture(file, digests[file]) for file in files if file in digests), skipped)
+
+
+def _recall(stamps: dict[ImageFile, tuple[str, str]]) -> dict[ImageFile, str]:
+    query, digests = "SELECT digest FROM scans WHERE place = ? AND stamp = ?", {}
+    with _memory() as memory:
+        memory.execute(_SCHEMA)
+        for file, stamp in stamps.items():
+            if row := memory.execute(query, stamp).fetchone():
+                digests[file] = row[0]
+    return digests
 
 
 def _inspect(file: ImageFile) -> tuple[str | None, str | None]:
@@ -95,11 +105,13 @@ def _inspect(file: ImageFile) -> tuple[str | None, str | None]:
     try:
         data = file.read()
         decode(data, min_side=1)
-    except UnreadableImage as error:
-        return None, str(error)
-    except OSError as error:
-        return None, error.strerror or str(error)
+    except (UnreadableImage, OSError) as error:
+        return None, reason_to_skip(error)
     return digest(data), None
+
+
+def reason_to_skip(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error)
 
 
 def _stamp(file: ImageFile) -> tuple[str, str]:
@@ -112,9 +124,16 @@ def _stamp(file: ImageFile) -> tuple[str, str]:
     return place, f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} {stat.st_ino}"
 
 
-def _open_memory() -> sqlite3.Connection:
+@contextmanager
+def _memory() -> Generator[sqlite3.Connection]:
+    """What earlier scans found. It only saves time, so a damaged file is deleted."""
     path = home() / "cache" / "scans-1.sqlite"
     path.parent.mkdir(parents=True, exist_ok=True)
-    memory = sqlite3.connect(path, timeout=60)
-    memory.execute("CREATE TABLE IF NOT EXISTS scans (place TEXT PRIMARY KEY, stamp, digest)")
-    return memory
+    with closing(sqlite3.connect(path, timeout=60)) as memory:
+        try:
+            with memory:
+                yield memory
+        except sqlite3.DatabaseError as error:
+            if error.sqlite_errorname not in ("SQLITE_CORRUPT", "SQLITE_NOTADB"):
+                raise
+            path.unlink(missing_ok=True)

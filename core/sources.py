@@ -1,16 +1,21 @@
 """List the image files in a folder, a list file or webdataset shards, without opening them."""
 
-import os
+import stat
 import tarfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from .errors import UserError
+from .images import holds_image
 from .lists import IMAGE_SUFFIXES, read_list
 
 RUN_STATE = ".domainbridge"
 """The hidden folder that marks a run's output folder."""
+RUN_OUTPUTS = ("auxiliary", "set-aside")
+"""The folders in it that hold images."""
+ARCHIVE_SUFFIXES = (".zip", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar")
+MAX_FILE_BYTES = 10**9
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,11 @@ class ImageFile:
     size: int = -1
 
     def read(self) -> bytes:
+        status = self.path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise OSError("not a file")
+        if (status.st_size if self.size < 0 else self.size) > MAX_FILE_BYTES:
+            raise OSError(f"larger than {MAX_FILE_BYTES // 10**9} GB")
         with self.path.open("rb") as file:
             file.seek(self.offset)
             return file.read(self.size)
@@ -35,20 +45,23 @@ def list_images(source: Path) -> Iterator[ImageFile]:
             name = path.relative_to(source).as_posix()
             if path.suffix.lower() == ".tar":
                 yield from _shard_images(path, prefix=f"{name}/")
-            elif is_image_name(name):
+            elif is_image_name(name) or (path.is_file() and holds_image(path)):
                 yield ImageFile(name, path)
     elif not source.exists():
         raise UserError(f"{source} does not exist: give a folder, a list file or a .tar shard.")
+    elif source.suffix.lower() in ARCHIVE_SUFFIXES:
+        raise UserError(f"{source} is a compressed archive: unpack it and give the folder.")
     elif is_list_file(source):
         yield from (listed_file(row, source) for row in read_list(source))
-    elif is_image_name(source.name):
+    elif source.suffix.lower() != ".tar":
         yield ImageFile(source.name, source)
     else:
         yield from _shard_images(source, prefix="")
 
 
 def is_list_file(source: Path) -> bool:
-    return source.is_file() and source.suffix.lower() != ".tar" and not is_image_name(source.name)
+    others = {".tar", *ARCHIVE_SUFFIXES, *IMAGE_SUFFIXES}
+    return source.is_file() and source.suffix.lower() not in others
 
 
 def listed_file(row: dict[str, str], listing: Path) -> ImageFile:
@@ -62,23 +75,25 @@ def is_image_name(name: str) -> bool:
     return path.suffix.lower() in IMAGE_SUFFIXES and not _is_litter(path.name)
 
 
-def walk(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+def walk(folder: Path, _above: tuple[Path, ...] = ()) -> Iterator[Path]:
     """Files at any depth, through links but not round loops, without litter or runs' outputs."""
     real = folder.resolve()
-    if real in _above:
+    if any(above.is_relative_to(real) for above in _above):
         return
-    holds_run = (folder / RUN_STATE).is_dir()
-    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        if _is_litter(entry.name) or (holds_run and entry.name == "auxiliary"):
-            continue
-        if entry.is_dir():
-            yield from walk(Path(entry), _above | {real})
+    try:
+        names = sorted(path.name for path in folder.iterdir())
+    except OSError as error:
+        raise UserError(f"Cannot list {folder} ({error.strerror}): mend or move it.") from error
+    outputs = RUN_OUTPUTS if RUN_STATE in names else ()
+    for path in (folder / name for name in names if not _is_litter(name) and name not in outputs):
+        if path.is_dir():
+            yield from walk(path, (*_above, real))
         else:
-            yield Path(entry)
+            yield path
 
 
 def _is_litter(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 
 
 def _shard_images(shard: Path, prefix: str) -> Iterator[ImageFile]:
