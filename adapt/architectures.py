@@ -1,8 +1,9 @@
 """Take any network apart into a body and its last Linear, and build that body again from JSON."""
 
 import copy
+import re
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import timm
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from ..core.backbone import weights_key
 from ..core.errors import UserError
+from ..core.images import Preprocess
 from ..core.network import Headless, probe_pixels
 from ..core.storage import key_of
 from .classifier import linear_head
@@ -34,6 +36,16 @@ class Blueprint:
     convolutional: bool = False
 
 
+class Source(NamedTuple):
+    """A whole trained network, what builds it, and its outputs' `names` if it has any."""
+
+    network: nn.Module
+    kind: Kind
+    config: dict[str, Any]
+    preprocess: Preprocess
+    names: list[str] | None = None
+
+
 def build(kind: Kind, config: dict[str, Any]) -> Any:
     """The whole network, with random weights."""
     if kind == "custom":
@@ -46,11 +58,11 @@ def build(kind: Kind, config: dict[str, Any]) -> Any:
     if kind == "torchvision":
         from torchvision.models import get_model
 
-        return get_model(config["architecture"], **config["model_args"])
+        return get_model(config["architecture"], num_classes=config["num_classes"])
     if kind == "transformers":
-        from transformers import AutoConfig, AutoModelForImageClassification
+        from transformers import AutoModelForImageClassification as Auto
 
-        return AutoModelForImageClassification.from_config(AutoConfig.for_model(**config)).float()
+        return Auto.from_config(transformers_config(config), trust_remote_code=False).float()
     return _build_shot(config) if kind == "shot" else _build_timm(config)
 
 
@@ -69,10 +81,18 @@ def timm_config(network: Any) -> dict[str, Any]:
     }
 
 
+def transformers_config(config: dict[str, Any]) -> Any:
+    """A `config.json` as an object, without the options that can name code to fetch and run."""
+    from transformers import AutoConfig
+
+    unsafe = re.compile("^_|implementation|auto_map|quantization")
+    return AutoConfig.for_model(**{k: v for k, v in config.items() if not unsafe.search(k)})
+
+
 @torch.no_grad()
 def lend(network: nn.Module, size: int) -> dict[str, Any]:
     """Keep a copy of a caller's network for `build`, under a key that an edit to it changes."""
-    outputs = _scores(network(probe_pixels(size)))
+    outputs = _scores(network, probe_pixels(size))
     key = key_of(repr(network), weights_key([outputs, *network.state_dict().values()]))
     _lent[key] = private_copy(network)
     return {"name": type(network).__name__, "key": key}
@@ -144,7 +164,7 @@ def _find_head(network: nn.Module, probe: Tensor) -> tuple[str, int]:
         calls.append((layer, inputs[0].numel(), output.flatten(1).clone()))
 
     hooks = [layer.register_forward_hook(record) for layer in names]
-    scores = _scores(network(probe))
+    scores = _scores(network, probe)
     for hook in hooks:
         hook.remove()
     for layer, inputs, logits in reversed(calls):
@@ -155,7 +175,14 @@ def _find_head(network: nn.Module, probe: Tensor) -> tuple[str, int]:
     return "", scores.shape[1]
 
 
-def _scores(output: Any) -> Tensor:
+def _scores(network: nn.Module, probe: Tensor) -> Tensor:
+    try:
+        output = network(probe)
+    except (RuntimeError, AssertionError, ValueError) as error:
+        raise UserError(
+            f"The model does not take RGB images of {probe.shape[-1]} pixels a side "
+            f"({str(error).partition(chr(10))[0]}): set student.size."
+        ) from error
     scores = getattr(output, "logits", output)
     if not isinstance(scores, Tensor) or scores.ndim != 2:
         raise UserError("A source model must return one tensor of class scores [images, classes].")

@@ -105,10 +105,10 @@ def probe_pixels(side: int) -> Tensor:
     return torch.linspace(-1, 1, 3 * side**2).view(1, 3, side, side)
 
 
-def create_timm(name: str, **options: Any) -> nn.Module:
-    """A pretrained timm model: a built-in name, `hf-hub:REPO` or `local-dir:FOLDER`."""
+def create_timm(name: str, pretrained: bool = True, **options: Any) -> nn.Module:
+    """A timm model: a built-in name, `hf-hub:REPO` or `local-dir:FOLDER`."""
     try:
-        return timm.create_model(name, pretrained=True, **options)
+        return timm.create_model(name, pretrained=pretrained, **options)
     except (OSError, RuntimeError, ValueError) as error:
         cause = str(error).splitlines()[0]
         raise UserError(

@@ -2,9 +2,11 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt, PositiveFloat
 
 from .base import Section
+
+Side = Annotated[int, Field(ge=8, le=2048)]
 
 
 class ClipSettings(Section):
@@ -22,6 +24,18 @@ class StudentSettings(Section):
     """The classifier that is distilled."""
 
     arch: str = "resnet50.tv_in1k"
-    """The timm model to start from when there is no source model."""
+    """The timm model to start from when there is no source model; a bare checkpoint's network."""
     depth: NonNegativeInt | Literal["all"] = 0
     """How many of its last blocks are trained, besides the final Linear."""
+    size: Side | None = None
+    """A bare checkpoint's input side. This and the next five default to its architecture's."""
+    resize: Side | None = None
+    """The shorter side of a bare checkpoint's images before the centre is cropped."""
+    squash: bool | None = None
+    """Whether a bare checkpoint's images are resized to a square, whatever their shape."""
+    interpolation: Literal["bilinear", "bicubic"] | None = None
+    """How a bare checkpoint's images are resized."""
+    mean: tuple[float, float, float] | None = None
+    """What a bare checkpoint subtracts from red, green and blue, which run from 0 to 1."""
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None
+    """What a bare checkpoint then divides them by."""
