@@ -1,6 +1,8 @@
 """The user's class names, and the phrases that stand for them in prompts."""
 
+import csv
 import os
+import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +12,7 @@ from .errors import UserError
 from .storage import read_text
 
 MAX_CLASSES = 5000
+HEADINGS = ("class", "classes", "class name", "class names")
 UNKNOWN = "unknown"
 """The label of an open-set model's extra outputs, of which there may be several."""
 
@@ -39,13 +42,16 @@ class Classes:
 
     def __post_init__(self) -> None:
         if len(self) < 2:
-            raise UserError(f"Only {len(self)} class was named: a classifier needs at least two.")
+            named = "Only one class was" if self.labels else "No classes were"
+            raise UserError(f"{named} named: a classifier needs at least two.")
         if len(self) > MAX_CLASSES:
             raise UserError(f"{len(self):,} classes were named: the limit is {MAX_CLASSES:,}.")
         seen: set[str] = set()
         for label in self.labels:
             if not match_key(label):
                 raise UserError("A class has an empty name: give it one.")
+            if any(unicodedata.category(letter) == "Cc" for letter in label):
+                raise UserError(f"The class {label!r} has a tab or a control character: remove it.")
             if match_key(label) in seen:
                 raise UserError(f"The class {label!r} is named twice: remove the duplicate.")
             seen.add(match_key(label))
@@ -67,7 +73,7 @@ class Classes:
         """Read `label`, `label: description` or `label: synonym | synonym` entries."""
         labels, phrases = [], []
         for entry in filter(str.strip, entries):
-            label, _, described = entry.partition(": ")
+            label, described, *_ = *re.split(r":(?:\s|$)", entry, maxsplit=1), ""
             labels.append(label.strip())
             phrases.append(tuple(filter(None, map(plain, described.split("|")))) or (plain(label),))
         return cls(tuple(labels), tuple(phrases))
@@ -78,11 +84,31 @@ def read_classes(given: str | Path | Sequence[str]) -> Classes:
     if not isinstance(given, str | Path):
         return Classes.parse(given)
     if os.path.isfile(given):  # noqa: PTH113 (Path.is_file raises on a long list of names)
-        lines = [line for line in read_text(Path(given)).splitlines() if line.strip()]
-        return Classes.parse(lines[0].split(",") if len(lines) == 1 else lines)
+        return Classes.parse(_entries(Path(given)))
     if isinstance(given, Path) or "," not in given:
         raise UserError(
             f"There is no class file {str(given)!r}: give a file with a name per line, "
             "or at least two names separated by commas."
         )
-    return Classes.parse(given.split(","))
+    return Classes.parse(_cells(given))
+
+
+def _entries(path: Path) -> list[str]:
+    """A class file's lines, without comments, a heading or what a spreadsheet adds."""
+    text = read_text(path)
+    if re.match(r'\s*[\[{]\s*"', text):
+        raise UserError(f"{path} is JSON: write one class name on each line instead.")
+    lines = [line.strip().rstrip(",; \t") for line in text.splitlines()]
+    lines = [line for line in lines if line and not line.startswith("# ")]
+    if len(lines) == 1:
+        return _cells(lines[0])
+    names = [",".join(_cells(line)) if re.fullmatch('".*"', line) else line for line in lines]
+    return names[1:] if names and match_key(names[0]) in HEADINGS else names
+
+
+def _cells(line: str) -> list[str]:
+    """The names between commas. Quotes keep a comma inside a name."""
+    try:
+        return next(csv.reader([line], skipinitialspace=True))
+    except csv.Error as error:
+        raise UserError(f"The class names cannot be read ({error}): give one a line.") from error

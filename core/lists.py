@@ -14,6 +14,7 @@ IMAGE_SUFFIXES = frozenset(
 )
 _SUFFIX = "|".join(map(re.escape, sorted(IMAGE_SUFFIXES)))
 _LINE = re.compile(rf'(.*(?:{_SUFFIX})"?)(?: *([,;\t|]) *| +|$)(.*)', re.IGNORECASE)
+HEADER_WITHIN = 20
 _FORMULA = r"'*[=+\-@\t\r]"
 _HEADINGS = {
     "path": ("path", "filepath", "imagepath", "filename", "file", "image", "imagename", "img"),
@@ -40,7 +41,9 @@ def read_list(path: Path) -> list[dict[str, str]]:
     """
     lines = io.StringIO(read_text(path)).readlines()
     try:
-        rows = _table_rows(lines) or [_line_row(line, path) for line in _content(lines)]
+        rows = _table_rows(lines, path)
+        if rows is None:
+            rows = [_line_row(line, path) for line in _content(lines)]
     except csv.Error as error:
         raise UserError(f"{path} is not a list of images ({error}): check the path.") from error
     return [{key: from_cell(cell) for key, cell in row.items()} for row in rows if row.get("path")]
@@ -50,36 +53,46 @@ def _content(lines: list[str]) -> Iterator[str]:
     return (line.strip() for line in lines if line.strip(",; \t\n") and not line.startswith("# "))
 
 
-def _table_rows(lines: list[str]) -> list[dict[str, str]]:
-    """The rows under the header, which may follow a title but not an image."""
-    for number, line in enumerate(lines):
+def _table_rows(lines: list[str], path: Path) -> list[dict[str, str]] | None:
+    """The rows under the header, if there is one. It may follow a title, but not an image."""
+    for number, line in enumerate(lines[:HEADER_WITHIN]):
         if _LINE.fullmatch(line.strip()):
             break
         for delimiter in ",;\t|":
             rows = csv.reader(lines[number:], delimiter=delimiter, skipinitialspace=True)
-            if columns := _columns(next(rows)):
-                named = ({k: r[at].strip() for k, at in columns if at < len(r)} for r in rows)
-                return list(named) or [{}]
-    return []
+            header = next(rows)
+            if len(header) > 1 and (columns := _columns(header)):
+                return [_table_row(cells, columns, len(header), path) for cells in rows]
+    return None
 
 
-def _columns(header: list[str]) -> list[tuple[str, int]]:
-    """Where each known column is; nothing if `header` is not one."""
-    cells = [re.sub(r"[\s_-]", "", cell).casefold().removesuffix("s") for cell in header]
+def _table_row(cells: list[str], columns: dict[str, int], width: int, path: Path) -> dict[str, str]:
+    if any(map(str.strip, cells[width:])):
+        raise UserError(
+            f"The row {cells[0]!r} of {path} has more cells than the header: put quotes round a "
+            "value that holds a comma."
+        )
+    return {name: cells[at].strip() for name, at in columns.items() if at < len(cells)}
+
+
+def _columns(header: list[str]) -> dict[str, int]:
+    """Where each known column is; nothing if `header` has no column of paths."""
+    cells = [re.sub(r"[\s_-]", "", cell).casefold() for cell in header]
     columns = {}
     for column, spellings in _HEADINGS.items():
-        found = [one for spelt in spellings if (one := spelt.removesuffix("s")) in cells]
-        if found:
+        if found := [cell for one in spellings for cell in (one, f"{one}s") if cell in cells]:
             columns[column] = cells.index(found[0])
-    # One word alone could be the title of a table, or the first word of a wider header.
-    return list(columns.items()) if "path" in columns and len(cells) > 1 else []
+    if "path" not in columns:
+        return {}
+    is_pair = len(cells) == 2 and len(columns) == 1  # The other is the label, as in `file,species`.
+    return columns | {"label": 1 - columns["path"]} if is_pair else columns
 
 
 def _line_row(line: str, path: Path) -> dict[str, str]:
     """A path ends with its extension, so both it and the label may hold spaces and commas."""
     match = _LINE.fullmatch(line)
     if not match:
-        is_header = bool(_columns([*line.split(), ""]))
+        is_header = bool(_columns(line.split()))
         return {} if is_header and len(line.split()) <= 2 else {"path": line}
     name, delimiter, rest = match.groups()
     labels = list(filter(None, next(csv.reader([rest], delimiter=delimiter or "\t"), [])))
