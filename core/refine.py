@@ -9,10 +9,12 @@ from .settings.learning import RefineSettings
 TEACHER_WEIGHT = 0.7
 MEANS_WEIGHT = 7.0
 """The weights of the teacher's log-probabilities and of the cosine to a class's mean."""
-SHARPNESS = 2.0
-ROUNDS = 5
-HALF_TRUST = 4.0
+SHARPNESS = 3.0
+ROUNDS = 7
+HALF_TRUST = 8.0
 """With this many images a class, statistics of the folder get half their full weight."""
+COUNTABLE = 6.0
+"""With fewer images a class than this, the counts are mostly chance."""
 
 
 def images_per_class(scores: Tensor) -> float:
@@ -37,7 +39,7 @@ def refine_labels(logits: Tensor, points: Tensor, settings: RefineSettings) -> T
     graph = Graph(points, logits.softmax(1), k)
     # A skew that survives a small push towards balance is the folder's, not the teacher's.
     nudged = graph.spread(rebalance(logits, strength=5.0, limit=2.0).softmax(1), settings.spread)
-    strength = balance_strength(evenness(nudged))
+    strength = balance_strength(evenness(nudged)) * min(1.0, images_per_class(logits) / COUNTABLE)
 
     def settle(scores: Tensor) -> Tensor:
         spread = graph.spread(rebalance(scores, strength).softmax(1), settings.spread)

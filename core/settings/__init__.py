@@ -48,7 +48,27 @@ class Settings(Section):
 
 RECIPES: dict[str, dict[str, Any]] = {
     "fast": {},
-    "paper": {},
+    "paper": {
+        "student.depth": "all",
+        "refine.enabled": False,
+        "refine.holdout": 0,
+        "finetune.depth": "all",
+        "finetune.learning_rate": 2e-4,
+        "finetune.fit_head": False,
+        "finetune.augment": True,
+        "distill.min_steps": 0,
+        "distill.optimizer": "sgd",
+        "distill.learning_rate": 1e-3,
+        "distill.body_learning_rate": 1e-3,
+        "distill.centre": False,
+        "distill.student_weight": 1.0,
+        "distill.source_weight": 1.0,
+        "distill.source_logits": "pairs",
+        "distill.prompt": "batch",
+        "distill.augment": True,
+        "source.epochs": 100,
+        "source.learning_rate": 1e-2,
+    },
 }
 
 

@@ -1,0 +1,150 @@
+"""ProDe (Algorithm 1): distil CLIP into the student, denoising the teacher as the student improves."""
+
+import copy
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ..core.job import Job
+from ..core.storage import write_json
+from ..retrieval.shards import read_auxiliary
+from .classifier import Classifier
+from .heads import fit_head, spare_absent
+from .labels import Labels, read_labels
+from .losses import denoise, prode_terms
+from .model_store import load_classifier, save_classifier, zero_shot
+from .proxy import Proxy
+from .starts import blank_student
+from .student_training import Learner
+
+STAND_IN_STIFFNESS = 10.0
+MAX_PROMPT_STEPS = 8
+"""With `distill.prompt` at `epoch`, a run of more epochs than this spaces the steps out."""
+
+
+def distill(
+    job: Job, labels: Path, finetuned: Path | None, auxiliary: Path | None, out: Path
+) -> None:
+    """Write the student to `out/student`."""
+    settings, target = job.settings, read_labels(labels)
+    teacher = (
+        load_classifier(finetuned / "clip", settings)
+        if finetuned
+        else zero_shot(job.classes, settings)
+    )
+    source = _source_model(job, target, auxiliary)
+    run = _Distillation(job, target, source, Proxy(job, teacher), out)
+    run.train()
+    student = run.learner.snapshot()
+    if settings.distill.centre and job.source_models and student.backbone.depth == 0:
+        student.head = spare_absent(
+            source.head, student.head, run.learner.embeddings, target.beliefs.argmax(1)
+        )
+    save_classifier(student, out / "student")
+    save_file({"logits": run.held_out_logits}, out / "held_out.safetensors")
+    write_json(out / "summary.json", {"curves": run.learner.trainer.curves})
+    run.learner.trainer.finish()
+
+
+class _Distillation:
+    def __init__(
+        self, job: Job, target: Labels, source: Classifier, proxy: Proxy, out: Path
+    ) -> None:
+        self.job, self.target, self.proxy, self.settings = job, target, proxy, job.settings.distill
+        self.source_logits = _source_logits(job, source)
+        self.held_out_logits = self.source_logits[target.held_out].clone()
+        state = proxy.state | {"held_out": self.held_out_logits}
+        labels = target.beliefs.argmax(1)
+        self.learner = Learner(source, job.sample, labels, self.settings, out, state)
+
+    def train(self) -> None:
+        """The held-out images are predicted halfway through, and only then join the others."""
+        learner, held_out = self.learner, self.target.held_out
+        epochs = learner.epoch_count(len(held_out))
+        for epoch, random in learner.trainer.epochs(epochs, self.job.settings.seed, "Distilling"):
+            if epoch == (epochs + 1) // 2 or epochs == 1:
+                self._predict_held_out()
+            rows = torch.arange(len(held_out))
+            rows = rows[~held_out] if 2 * epoch < epochs and epochs > 1 else rows
+            seen = [
+                self._step(batch, share, random) for batch, share in learner.batches(rows, random)
+            ]
+            if self.settings.prompt == "epoch" and epoch % -(-epochs // MAX_PROMPT_STEPS) == 0:
+                embeddings, logits = map(torch.cat, zip(*seen, strict=True))
+                self.proxy.learn_prompt(embeddings, logits, min(len(seen), 20))
+
+    def _step(
+        self, rows: Tensor, share: float, random: np.random.Generator
+    ) -> tuple[Tensor, Tensor]:
+        """One step of Algorithm 1. Returns CLIP's embeddings and the student's logits."""
+        settings, target = self.settings, self.target
+        logits, embeddings = self.learner.logits(rows, random), self.proxy.embeddings(rows, random)
+        if settings.prompt == "batch":
+            self.proxy.learn_prompt(embeddings, logits)
+        source, beliefs, prior = (
+            tensor.to(logits.device)
+            for tensor in (self.source_logits[rows], target.beliefs[rows], target.prior)
+        )
+        teacher = target.teacher_weights[0].item() * self.proxy.logits(embeddings)
+        if self.job.settings.refine.enabled:
+            teacher = teacher + settings.label_weight * (beliefs + 1e-6).log()
+        proxy = denoise(
+            teacher, source, logits.detach(), settings.source_weight, settings.student_weight
+        )
+        terms = prode_terms(logits, proxy, prior, mi=settings.agreement == "mi")
+        loss = settings.alpha * (terms["agreement"] + settings.gamma * terms["balance"])
+        loss = loss + settings.beta * terms["pseudo_label"]
+        if self.job.loss:
+            loss = loss + terms.setdefault("custom", self.job.loss(logits, proxy))
+        self.learner.trainer.step(loss, terms, share)
+        return embeddings, logits.detach()
+
+    def _predict_held_out(self) -> None:
+        pictures = [self.job.sample[row] for row in self.target.held_out.nonzero()[:, 0]]
+        if pictures:
+            student = self.learner.snapshot()
+            self.held_out_logits.copy_(student.logits(student.embeddings(pictures)))
+
+
+def _source_model(job: Job, target: Labels, auxiliary: Path | None) -> Classifier:
+    """The user's model; else a stand-in fitted to the auxiliary images or to the refined labels."""
+    if folder := target.best_source(job):
+        return load_classifier(folder, job.settings, training=True)
+    model = blank_student(job.classes.labels, job.settings)
+    sets = read_auxiliary(auxiliary, job.classes) if auxiliary else []
+    retrieved = {
+        p.digest: (p, label)
+        for one in sets
+        for p, label in zip(one.pictures, one.labels, strict=True)
+    }
+    if retrieved:
+        pictures, labels = zip(*retrieved.values(), strict=True)
+        embeddings, beliefs = (
+            model.embeddings(pictures),
+            F.one_hot(torch.tensor(labels), len(job.classes)).float(),
+        )
+    else:
+        embeddings, beliefs = (
+            model.embeddings(job.sample)[~target.held_out],
+            target.beliefs[~target.held_out],
+        )
+    model.head = fit_head(model.head, embeddings, beliefs, STAND_IN_STIFFNESS)
+    return model
+
+
+@torch.no_grad()
+def _source_logits(job: Job, source: Classifier) -> Tensor:
+    """Eq. 5's s [N, C]. Batches of two in training mode make the authors' a weak, noisy copy."""
+    body = source.backbone
+    if job.settings.distill.source_logits == "plain" or len(job.sample) < 2:
+        return source.logits(source.embeddings(job.sample))
+    noisy, parts = copy.deepcopy(body.module).train(), []
+    for rows in torch.arange(len(job.sample)).tensor_split(len(job.sample) // 2):
+        crops = [body.preprocess.read(job.sample[row].read()) for row in rows]
+        with body.compute.autocast():
+            parts.append(noisy(body.normalise(crops)).float().cpu())
+    return source.logits(torch.cat(parts))

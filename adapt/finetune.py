@@ -1,0 +1,158 @@
+"""PDB: tune CLIP with LoRA through the auxiliary sets, together with a loss on the target images."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from ..core.clip import Clip, load_clip
+from ..core.features import Features
+from ..core.job import Job
+from ..core.prior import background
+from ..core.refine import trust_in_folder
+from ..core.scan import Picture
+from ..core.storage import write_json
+from ..core.survey import DEBIAS, fitted_vectors
+from ..retrieval.shards import AuxiliarySet, read_auxiliary
+from .classifier import Classifier, linear_head
+from .heads import absent_classes, fit_head, spare_absent
+from .labels import Labels, read_labels
+from .lora import add_lora, export_clip, lora_parameters
+from .losses import TINY, generalised_cross_entropy, information_maximisation
+from .model_store import load_classifier, save_classifier
+from .prompt import TextClassifier
+from .training import Trainer, shuffled_batches, warm_cosine
+
+INFORMATION_WEIGHT = 0.3
+STIFFNESS, ABSENT_STIFFNESS = 6.0, 50.0
+"""Of the head's fit: always, and in proportion to the share of classes that are absent."""
+
+
+def finetune(job: Job, labels: Path, auxiliary: Path | None, out: Path) -> None:
+    """Write the adapted CLIP to `out/clip`."""
+    target = read_labels(labels)
+    sets = read_auxiliary(auxiliary, job.classes) if auxiliary else []
+    tuning = _Tuning(job, load_clip(job.settings), target, out)
+    tuning.train(sets)
+    export_clip(tuning.clip, tuning.adapted, out / "clip")
+    save_classifier(Classifier(tuning.clip, tuning.head(), job.classes.labels), out / "clip")
+    trainer = tuning.trainer
+    del tuning  # The merged model takes its place in memory.
+    _finish_head(job, target, out)
+    write_json(out / "summary.json", {"curves": trainer.curves})
+    trainer.finish()
+
+
+class _Tuning:
+    """CLIP with adapters, and the two losses that train them."""
+
+    def __init__(self, job: Job, clip: Clip, target: Labels, out: Path) -> None:
+        self.job, self.clip, self.target, self.settings = job, clip, target, job.settings.finetune
+        self.features = Features(clip, "Embedding auxiliary images with CLIP")
+        start, self.bias = self._starting_head()
+        self.adapted = add_lora(clip, self.settings.rank, job.settings.seed)
+        self.text = TextClassifier(clip, job.classes.names, job.settings.clip.prompt, start, False)
+        parameters = lora_parameters(clip)
+        optimizer = torch.optim.Adam(parameters.values(), self.settings.learning_rate)
+        self.trainer = Trainer(optimizer, warm_cosine, parameters, clip.compute, out)
+
+    def train(self, sets: Sequence[AuxiliarySet]) -> None:
+        """Go through `sets` in order of α, with the target images alongside in every epoch."""
+        rows = self.target.firsts[~self.target.held_out[self.target.firsts]]
+        rows = rows if self.settings.target_weight else rows[:0]
+        self.features.prepare(list({p.digest: p for one in sets for p in one.pictures}.values()))
+        epochs = max(self.settings.epochs, len(sets))
+        for epoch, random in self.trainer.epochs(epochs, self.job.settings.seed, "Tuning CLIP"):
+            current = sets[epoch * len(sets) // epochs] if sets else AuxiliarySet(0, [], [])
+            self._epoch(rows, current, random)
+
+    def head(self) -> nn.Linear:
+        return linear_head(self.clip.scale * self.text(), self.bias)
+
+    def _epoch(self, rows: Tensor, current: AuxiliarySet, random: np.random.Generator) -> None:
+        labels = torch.tensor(current.labels, dtype=torch.long)
+        steps = math.ceil(max(len(rows), len(labels)) / self.settings.batch_size)
+        if not steps:
+            return
+        shares = torch.bincount(labels, minlength=len(self.bias)) / max(1, len(labels))
+        batches = [
+            shuffled_batches(one, steps, random) for one in (rows, torch.arange(len(labels)))
+        ]
+        for step, (own, retrieved) in enumerate(zip(*batches, strict=True)):
+            pictures = [self.job.sample[row] for row in own] + [
+                current.pictures[at] for at in retrieved
+            ]
+            logits = self._logits(pictures, random)
+            terms = {}
+            if len(own):
+                terms["target"] = self._target_loss(logits[: len(own)] + self.bias, own)
+            if len(retrieved):
+                terms["auxiliary"] = self._auxiliary_loss(
+                    logits[len(own) :], labels[retrieved], shares
+                )
+            self.trainer.step(torch.stack(list(terms.values())).sum(), terms, step / steps)
+
+    def _logits(self, pictures: Sequence[Picture], random: np.random.Generator) -> Tensor:
+        hidden = self.features.hidden(pictures, random if self.settings.augment else None)
+        with self.clip.compute.autocast():
+            embeddings = self.clip.tail(hidden)
+        return self.clip.scale * embeddings @ self.text().T
+
+    def _target_loss(self, logits: Tensor, rows: Tensor) -> Tensor:
+        """Self-training on the refined labels, with information maximisation.
+
+        The prior is added to the logits here, so the model itself need not learn it.
+        """
+        prior, beliefs = (
+            t.to(logits.device) for t in (self.target.prior, self.target.beliefs[rows])
+        )
+        logits = logits + (prior + 0.01 / len(prior)).log()
+        information = INFORMATION_WEIGHT * information_maximisation(logits, prior)
+        return self.settings.target_weight * (F.cross_entropy(logits, beliefs) + information)
+
+    def _auxiliary_loss(self, logits: Tensor, labels: Tensor, shares: Tensor) -> Tensor:
+        """GCE. Adding the set's log `shares` keeps it from pushing down classes that it lacks."""
+        logits = logits + (shares.to(logits.device) + TINY).log()
+        return generalised_cross_entropy(logits, labels.to(logits.device), self.settings.gce_q)
+
+    def _starting_head(self) -> tuple[Tensor, Tensor]:
+        """Class vectors and biases: fitted to the target, unless it is to have no say."""
+        job, clip = self.job, self.clip
+        bias = torch.zeros(len(job.classes))
+        if not (self.settings.target_weight and job.settings.refine.enabled):
+            vectors = clip.class_vectors(job.classes.phrases, [job.settings.clip.prompt])
+        else:
+            embeddings = self.features.embeddings(job.sample)
+            vectors = fitted_vectors(clip, job.classes.phrases, embeddings, job.settings)
+            logits = clip.scale * embeddings[self.target.firsts] @ vectors.T
+            bias = -DEBIAS * trust_in_folder(logits) * background(logits)
+        return vectors, bias.to(clip.compute.device)
+
+
+def _finish_head(job: Job, target: Labels, out: Path) -> None:
+    """Fit the exported model's head: first without the held-out images, to predict them."""
+    model = load_classifier(out / "clip", job.settings)
+    embeddings, start, settings = model.embeddings(job.sample), model.head, job.settings.finetune
+    labels = target.beliefs.argmax(1)
+    stiffness = (
+        STIFFNESS
+        + ABSENT_STIFFNESS
+        * absent_classes(labels[target.firsts], len(job.classes)).float().mean().item()
+    )
+
+    def fitted(rows: Tensor) -> nn.Linear:
+        if not (settings.fit_head and settings.target_weight):
+            return start
+        weighted = (target.beliefs * target.shares[:, None])[rows]
+        head = fit_head(start, embeddings[rows], weighted, stiffness)
+        return spare_absent(start, head, embeddings[rows], labels[rows])
+
+    model.head = fitted(~target.held_out)
+    save_file({"logits": model.logits(embeddings)[target.held_out]}, out / "held_out.safetensors")
+    model.head = fitted(torch.ones_like(target.held_out))
+    save_classifier(model, out / "clip")
