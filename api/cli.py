@@ -1,5 +1,7 @@
 """The command line: each command parses its arguments and calls the function of its name."""
 
+import atexit
+import gc
 import json
 import sys
 import textwrap
@@ -41,6 +43,7 @@ ConfigFile = Annotated[Path, Option(help="The file of domains and schedules.")]
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    atexit.register(gc.freeze)  # Collecting torch's objects on the way out takes a second.
     try:
         app(arguments, prog_name="domainbridge")
     except (UserError, OSError) as error:
@@ -191,9 +194,10 @@ def train_source(
     chosen = _settings(assignments, recipe=recipe, seed=seed, device=device, student__arch=arch)
     with showing_work():
         summary = api.train_source(labelled, out, chosen)
-    figures = {key: value for key, value in summary.items() if isinstance(value, int | float)}
-    _say(*(f"{key.replace('_', ' ')}: {round(value, 2)}" for key, value in figures.items()))
-    _say(f"Wrote the model to {out}.")
+    _say(*(f"Skipped {name}: {reason}" for name, reason in summary["skipped"].items()))
+    if held := len(summary["validation"]):
+        _say(f"Accuracy on {held:,} held-out images: {summary['validation_accuracy']:.1f}%")
+    _say(f"Wrote a model of {len(summary['classes']):,} classes to {out}.")
 
 
 @app.command()

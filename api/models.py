@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..core.errors import UserError
 from .arguments import (
     ClassesArgument,
     PathArgument,
@@ -17,6 +19,8 @@ from .arguments import (
 if TYPE_CHECKING:
     from ..adapt.evaluate import Evaluation
     from ..adapt.predict import Predicted
+
+TRAINING_FILE = "training.json"
 
 
 def predict(
@@ -63,11 +67,29 @@ def sample(run: PathArgument, n: int = 100, seed: int = 0, out: PathArgument | N
 def train_source(
     labelled: PathArgument, out: PathArgument, settings: SettingsArgument = None
 ) -> dict[str, Any]:
-    """Train `student.arch` on labelled images into the model folder `out`. Returns a summary."""
-    settings = as_settings(settings)
+    """Train `student.arch` on labelled images into the model folder `out`.
+
+    Returns a summary, which is also saved there as `training.json`. `out` must be new, empty, or
+    an earlier result of this function, which stays whole until the new model is.
+    """
+    from ..core.labelled import read_labelled
+    from ..core.storage import write_json
+
+    settings, folder = as_settings(settings), as_path(out).resolve()
+    if folder.exists() and any(folder.iterdir()) and not (folder / TRAINING_FILE).exists():
+        raise UserError(f"{out} holds files that train-source did not write: choose another --out.")
+    list(read_labelled(as_path(labelled)))  # Its mistakes need not wait for torch.
     from ..adapt.source import train_source
 
-    return train_source(as_path(labelled), settings, as_path(out))
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
+        summary = train_source(as_path(labelled), settings, Path(scratch))
+        write_json(folder / TRAINING_FILE, {"format": 1, **summary})
+        for file in filter(Path.is_file, list(Path(scratch).rglob("*"))):
+            place = folder / file.relative_to(scratch)
+            place.parent.mkdir(exist_ok=True)
+            file.replace(place)
+    return summary
 
 
 def export(

@@ -1,5 +1,6 @@
 """The DAG. A task imports its stage, and with it torch, only when it has work to do."""
 
+import gc
 from functools import partial
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import prefect
 from prefect.cache_policies import NO_CACHE
 
 from ..core.settings import Settings
-from .artifacts import forwarding_logs, show_sections, showing_progress
+from .artifacts import show_sections, showing_progress
 from .guards import check_auxiliary, check_inputs
 from .publish import publish_result, tidy
 from .report import build_sections
@@ -20,11 +21,13 @@ task = partial(prefect.task, cache_policy=NO_CACHE, persist_result=False)
 
 def run_dag(run: Run) -> Outcome:
     """index → build-aux → finetune → distill, as far as the run goes. Call it within a flow."""
-    with forwarding_logs(), run.output.locked(), showing_progress(run.request.name):
+    with run.output.locked(), showing_progress(run.request.name):
+        gc.freeze()  # The collection after each stage then skips what the imports made.
         try:
             check_inputs(run)
             return publish(run, _stages(run))
         finally:
+            gc.unfreeze()
             tidy(run)
 
 
@@ -50,7 +53,7 @@ def build_index(pool: str, settings: Settings, redo: bool) -> Path:
     from ..index import build
 
     if redo:
-        build.drop_index(pool, settings)
+        build.drop_index(pool)
     return build.build_index(pool, settings)
 
 

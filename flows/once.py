@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ..core.settings import Settings
 from .connection import connected, start_early
@@ -23,8 +23,7 @@ def run_request(request: Request) -> Outcome:
     from .dag import run_dag
 
     name = "adapt" if request.until == "distill" else request.until
-    inputs = {"images": str(request.images), "pool": request.pool, "out": str(request.out)}
-    return _as_flow(name, request.name, inputs, lambda: run_dag(run))
+    return _as_flow(name, request.name, request.pool, [request.out], lambda: run_dag(run))
 
 
 def index_pool(pool: str, settings: Settings, redo: bool) -> Path:
@@ -32,22 +31,23 @@ def index_pool(pool: str, settings: Settings, redo: bool) -> Path:
 
     pool_fingerprint(pool, settings)
     start_early()
-    from .artifacts import forwarding_logs
     from .dag import build_index
 
-    with forwarding_logs():
-        return _as_flow(
-            "build-index", "pool", {"pool": pool}, lambda: build_index(pool, settings, redo)
-        )
+    return _as_flow("build-index", "pool", pool, [], lambda: build_index(pool, settings, redo))
 
 
-def _as_flow(name: str, run_name: str, shown: dict[str, Any], work: Callable[[], T]) -> T:
-    """`shown` appears in the UI as the flow run's parameter."""
+def _as_flow(
+    name: str, run_name: str, pool: str | None, outputs: list[Path], work: Callable[[], T]
+) -> T:
     from prefect import flow, tags
 
-    @flow(name=name, flow_run_name=lambda: run_name, persist_result=False)
-    def once(inputs: dict[str, Any]) -> T:
-        return work()
+    from .artifacts import forwarding_logs
+    from .cluster import task_runner, using_cluster
+
+    @flow(name=name, flow_run_name=lambda: run_name, task_runner=task_runner())
+    def once(pool: str | None, outputs: list[Path]) -> T:
+        with forwarding_logs(), using_cluster([pool] if pool else [], outputs):
+            return work()
 
     with connected(), tags("domainbridge"):
-        return once(shown)
+        return once(pool, outputs)

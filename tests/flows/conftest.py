@@ -1,10 +1,13 @@
-"""A small project on disk, and stand-ins for the stages when a test is about what surrounds them."""
+"""A small project on disk, and stand-in stages for the tests of what surrounds the stages."""
 
+import itertools
 import json
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from domainbridge import api
 from domainbridge.adapt.predictions import Prediction, write_predictions
@@ -18,11 +21,24 @@ def lay_out(paint):
 
     def lay_out(folder):
         paint(folder / "images", per_class=8)
-        for image in sorted(paint(folder / "pool", per_class=10, seed=7).glob("*/*.png")):
-            image.with_suffix(".txt").write_text(f"{image.parent.name} {image.stem[-1]}")
+        random = np.random.default_rng(0)
+        for name, number in itertools.product(CLASSES, range(10)):
+            image = folder / "pool" / name / f"{number}.png"
+            image.parent.mkdir(parents=True, exist_ok=True)
+            # Bold patterns, so that even the tiny CLIP does not take them for copies.
+            pixels = random.integers(0, 2, (4, 4, 3), dtype=np.uint8) * 255
+            Image.fromarray(pixels).resize((40, 40), Image.Resampling.NEAREST).save(image)
+            image.with_suffix(".txt").write_text(f"{name} {number}")
         return folder
 
     return lay_out
+
+
+@pytest.fixture(scope="session")
+def quick(tiny):
+    """Tiny models and short training. Random weights would fail the filters that need meaning."""
+    unfiltered = {"retrieval.relevance_filter": False, "retrieval.concept_filter": False}
+    return tiny | unfiltered | {"finetune.epochs": 1, "distill.epochs": 2, "distill.min_steps": 0}
 
 
 @pytest.fixture
