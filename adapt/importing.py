@@ -7,9 +7,12 @@ from __future__ import annotations
 
 import logging
 import re
+import shutil
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from filelock import FileLock
 
 from ..core.classes import Classes
 from ..core.errors import UserError
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 SHOT_FILES = ("source_F.pt", "source_B.pt", "source_C.pt")
+SEAL_FILE = "fingerprint"
 CHECKPOINT_SUFFIXES = (".pt", ".pth", ".tar", ".bin", ".ckpt", ".safetensors")
 
 
@@ -35,7 +39,7 @@ def import_source_model(
         reading = settings.student.model_dump(exclude={"depth"})
         key = key_of(FORMAT, _content_key(place), classes and classes.labels, reading)
         folder = _shelf() / key
-        if not is_model_folder(folder):
+        if not _is_intact(folder):
             _convert(place, classes, settings, key)
     else:
         name, folder = type(given).__name__, _convert(given, classes, settings, None)
@@ -49,6 +53,13 @@ def _shelf() -> Path:
     return home() / "cache" / "models"
 
 
+def _is_intact(folder: Path) -> bool:
+    try:
+        return (folder / SEAL_FILE).read_bytes() == model_fingerprint(folder).encode()
+    except (OSError, UserError):
+        return False
+
+
 def _convert(
     source: Path | nn.Module, classes: Classes | None, settings: Settings, key: str | None
 ) -> Path:
@@ -60,12 +71,12 @@ def _convert(
     with tempfile.TemporaryDirectory(dir=_shelf(), prefix=".") as scratch:
         written = Path(scratch) / "model"
         save_classifier(classifier, written)
-        folder = _shelf() / (key or model_fingerprint(written))
-        try:
-            written.rename(folder)
-        except OSError:
-            if not is_model_folder(folder):  # Otherwise it was there already, with this content.
-                raise
+        (written / SEAL_FILE).write_text(seal := model_fingerprint(written))
+        folder = _shelf() / (key or seal)
+        with FileLock(_shelf() / ".lock"):
+            if not _is_intact(folder):
+                shutil.rmtree(folder, ignore_errors=True)
+                written.rename(folder)
     return folder
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import timm
 import torch
+from timm.data import resolve_model_data_config
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
@@ -118,7 +119,7 @@ def create_timm(name: str, pretrained: bool = True, **options: Any) -> nn.Module
 
 def timm_preprocess(module: nn.Module) -> Preprocess:
     """The preprocessing that a timm model was published with."""
-    config = timm.data.resolve_model_data_config(module)
+    config = resolve_model_data_config(module)
     size = config["input_size"][-1]
     return Preprocess(
         size=size,

@@ -172,6 +172,16 @@ def test_our_own_folder_is_reordered_and_then_found_without_torch(tiny, tmp_path
     subprocess.run([sys.executable, "-c", code, tmp_path / "source"], check=True)
 
 
+def test_a_damaged_import_is_made_again(tiny):
+    source = tiny["student.arch"]
+    classes = Classes.from_labels([f"class {number}" for number in range(1000)])
+    folder, _ = import_source_model(source, classes, resolve_settings())
+    whole = (folder / "model.safetensors").read_bytes()
+    (folder / "model.safetensors").write_bytes(whole[:-4] + b"flip")
+    assert import_source_model(source, classes, resolve_settings())[0] == folder
+    assert (folder / "model.safetensors").read_bytes() == whole
+
+
 def test_code_in_a_checkpoint_is_not_run(tmp_path):
     class Marker:
         def __reduce__(self):
