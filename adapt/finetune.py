@@ -48,6 +48,17 @@ def finetune(job: Job, labels: Path, auxiliary: Path | None, out: Path) -> None:
     trainer.finish()
 
 
+def drop_patches(tokens: Tensor, share: float, random: np.random.Generator) -> Tensor:
+    """Of `tokens` [B, L, W], the class token and a random `share` of the others.
+
+    It saves time, and stands in for the augmentation that a cached trunk rules out.
+    """
+    order = random.random(tokens.shape[:2])
+    order[:, 0] = -1
+    kept = torch.from_numpy(order.argsort(1)[:, : 1 + math.ceil(share * (tokens.shape[1] - 1))])
+    return tokens[torch.arange(len(tokens))[:, None], kept]
+
+
 class _Tuning:
     """CLIP with adapters, and the two losses that train them."""
 
@@ -99,6 +110,8 @@ class _Tuning:
 
     def _logits(self, pictures: Sequence[Picture], random: np.random.Generator) -> Tensor:
         hidden = self.features.hidden(pictures, random if self.settings.augment else None)
+        if self.clip.depth:
+            hidden = drop_patches(hidden, self.settings.token_share, random)
         with self.clip.compute.autocast():
             embeddings = self.clip.tail(hidden)
         return self.clip.scale * embeddings @ self.text().T

@@ -15,6 +15,7 @@ from .clip_weights import ClipWeights, find_weights
 from .compute import Compute
 from .errors import UserError
 from .settings import Settings
+from .shelf import Shelf
 from .storage import key_of
 
 MAX_TEXT_CHARACTERS = 1000
@@ -99,9 +100,20 @@ class Clip(Backbone):
 
     def class_vectors(self, phrases: Sequence[Sequence[str]], prompts: Sequence[str]) -> Tensor:
         """Per class, the mean direction [C, D] of its phrases set into each of `prompts`."""
-        texts = [p.replace("{}", one) for group in phrases for one in group for p in prompts]
-        groups = self.embed_texts(texts).split([len(group) * len(prompts) for group in phrases])
-        return F.normalize(torch.stack([group.mean(0) for group in groups]), dim=1)
+        return F.normalize(self.prompt_vectors(phrases, prompts).mean(0), dim=1)
+
+    def prompt_vectors(self, phrases: Sequence[Sequence[str]], prompts: Sequence[str]) -> Tensor:
+        """Per prompt and class, the mean embedding [P, C, D] of its phrases. They are cached."""
+        texts = [p.replace("{}", one) for p in prompts for group in phrases for one in group]
+        tower = (value for name, value in self.model.named_parameters() if "visual." not in name)
+        key = key_of(texts, self.weights.model_cfg, self.compute.device.type, weights_key(tower))
+        shelf = Shelf("texts")
+        if (embeddings := shelf.get(key)) is None:
+            shelf.put(key, embeddings := self.embed_texts(texts))
+        groups = embeddings.view(len(prompts), -1, embeddings.shape[1]).split(
+            [len(group) for group in phrases], dim=1
+        )
+        return torch.stack([group.mean(1) for group in groups], dim=1)
 
 
 def load_clip(settings: Settings) -> Clip:

@@ -26,7 +26,11 @@ class SplitAttention(nn.Module):
             tokens.unflatten(-1, (self.heads, -1)).transpose(1, 2)
             for tokens in (self.q_proj(queries), self.k_proj(context), self.v_proj(context))
         )
-        mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=causal)
+        if q.requires_grad and q.is_cpu and mask is None and not causal:
+            # On a CPU, the fused kernel's bfloat16 gradient takes four times as long as this one's.
+            mixed = (q * q.shape[-1] ** -0.5 @ k.mT).softmax(-1) @ v
+        else:
+            mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=causal)
         return self.out_proj(mixed.transpose(1, 2).flatten(2))
 
 

@@ -1,13 +1,9 @@
 """The per-image feature store: whatever is frozen runs once per image."""
 
-import io
-import os
-import zlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import astuple
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -16,7 +12,8 @@ from torch import Tensor
 from .backbone import Backbone
 from .progress import track
 from .scan import Picture
-from .storage import home, key_of, replacing
+from .shelf import Shelf
+from .storage import home, key_of
 
 FORMAT = 1
 """Part of every key. Raise it when decoding, preprocessing or an encoder's arithmetic changes."""
@@ -34,24 +31,24 @@ class Features:
         compute = backbone.compute
         arithmetic = (compute.device.type, str(compute.dtype))
         self._key = key_of(FORMAT, astuple(backbone.preprocess), arithmetic, backbone.trunk_key())
-        self._hidden = _Shelf(f"trunk-{self._key}")
+        self._hidden = Shelf(f"trunk-{self._key}")
 
     def embeddings(self, pictures: Sequence[Picture]) -> Tensor:
         """Float32 embeddings [N, D] on the CPU, from the tail as it stands now."""
-        shelf = _Shelf(f"embedding-{key_of(self._key, self.backbone.tail_key())}")
-        found = {picture.digest: shelf.get(picture) for picture in pictures}
+        shelf = Shelf(f"embedding-{key_of(self._key, self.backbone.tail_key())}")
+        found = {picture.digest: shelf.get(picture.digest) for picture in pictures}
         missing = list({p.digest: p for p in pictures if found[p.digest] is None}.values())
         for batch in self._batches(missing):
             rows = self.backbone.run_tail(self._trunk_outputs(batch))
             for picture, row in zip(batch, rows, strict=True):
-                shelf.put(picture, row)
+                shelf.put(picture.digest, row)
                 found[picture.digest] = row
         return _stack([found[picture.digest] for picture in pictures]).float()
 
     def prepare(self, pictures: Sequence[Picture]) -> None:
         """Run the trunk ahead of training, in full batches."""
         if self.backbone.depth:
-            for batch in self._batches([p for p in pictures if not self._hidden.has(p)]):
+            for batch in self._batches([p for p in pictures if not self._hidden.has(p.digest)]):
                 self._trunk_outputs(batch)
 
     def hidden(
@@ -71,11 +68,11 @@ class Features:
     def _trunk_outputs(self, pictures: Sequence[Picture]) -> Tensor:
         if not self.backbone.depth:  # The output is the embedding or the pixels: not worth a copy.
             return self.backbone.run_trunk(self._crops(pictures))
-        rows = [self._hidden.get(picture) for picture in pictures]
+        rows = [self._hidden.get(picture.digest) for picture in pictures]
         if missing := [at for at, row in enumerate(rows) if row is None]:
             computed = self.backbone.run_trunk(self._crops([pictures[at] for at in missing]))
             for at, row in zip(missing, computed, strict=True):
-                self._hidden.put(pictures[at], row)
+                self._hidden.put(pictures[at].digest, row)
                 rows[at] = row
         return _stack(rows)
 
@@ -96,36 +93,6 @@ class Features:
 
 def _stack(rows: Sequence[Tensor | None]) -> Tensor:
     return torch.stack([row for row in rows if row is not None]) if rows else torch.empty(0, 0)
-
-
-class _Shelf:
-    """One checksummed array per image, dated by its last use."""
-
-    def __init__(self, name: str) -> None:
-        self.folder = home() / "cache" / "features" / name
-
-    def has(self, picture: Picture) -> bool:
-        return self._path(picture).exists()
-
-    def get(self, picture: Picture) -> Tensor | None:
-        path = self._path(picture)
-        try:
-            data = path.read_bytes()
-            os.utime(path)
-        except OSError:
-            return None
-        if len(data) <= 4 or zlib.crc32(data[4:]).to_bytes(4) != data[:4]:
-            return None
-        return torch.from_numpy(np.load(io.BytesIO(data[4:])))
-
-    def put(self, picture: Picture, row: Tensor) -> None:
-        buffer = io.BytesIO()
-        np.save(buffer, row.numpy())
-        with replacing(self._path(picture)) as temporary:
-            temporary.write_bytes(zlib.crc32(buffer.getbuffer()).to_bytes(4) + buffer.getvalue())
-
-    def _path(self, picture: Picture) -> Path:
-        return self.folder / picture.digest
 
 
 def prune_features(limit_gb: float) -> None:

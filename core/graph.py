@@ -10,9 +10,9 @@ from torch import Tensor
 
 DIMENSIONS = 96
 """Principal components kept of each encoder."""
-COPY_SIMILARITY = 0.93
+COPY_SIMILARITY = 0.88
 """Images this close in the joint space count as copies of one another."""
-ONE_WAY_WEIGHT = 0.05
+ONE_WAY_WEIGHT = 0.1
 """What an edge is worth when only one end counts the other among its neighbours."""
 REFERENCE_WEIGHT = 0.08
 """The summed edge weight of a loosely connected image, against which `spread` is scaled."""

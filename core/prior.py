@@ -5,7 +5,7 @@ from torch import Tensor
 
 UNEVEN, EVEN = 0.5, 0.85
 """Below the first `evenness` a folder is taken as skewed, and above the second as near uniform."""
-FOLLOW, BALANCE = -0.8, 2.0
+FOLLOW, BALANCE = -0.8, 1.75
 """The `strength` of `rebalance` for those two kinds of folder."""
 
 

@@ -42,7 +42,7 @@ def fitted_vectors(
 ) -> Tensor:
     """Class vectors [C, D]: half the mean over all prompts, half over those that fit the images."""
     prompts = [settings.clip.prompt, *(STYLE_PROMPTS if settings.refine.enabled else ())]
-    vectors = torch.stack([clip.class_vectors(phrases, [prompt]) for prompt in prompts])
+    vectors = F.normalize(clip.prompt_vectors(phrases, prompts), dim=2)
     fits = torch.stack([(embeddings @ one.T).amax(1).mean() for one in vectors])
     fitting = torch.einsum("p,pcd->cd", (clip.scale * fits).softmax(0), vectors)
     return F.normalize(F.normalize(vectors.mean(0), dim=1) + F.normalize(fitting, dim=1), dim=1)

@@ -54,6 +54,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "refine.holdout": 0,
         "finetune.depth": "all",
         "finetune.learning_rate": 2e-4,
+        "finetune.token_share": 1.0,
         "finetune.fit_head": False,
         "finetune.augment": True,
         "distill.min_steps": 0,

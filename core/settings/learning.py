@@ -35,12 +35,14 @@ class FinetuneSettings(Section):
     """Passes over the target images, shared out among the auxiliary sets in order of α."""
     batch_size: PositiveInt = 32
     """The most target images, and auxiliary images, in a step."""
-    learning_rate: PositiveFloat = 1e-3
+    learning_rate: PositiveFloat = 2e-3
     """Adam's peak rate."""
     gce_q: float = Field(default=0.7, ge=0, le=1)
     """The exponent of the generalised cross-entropy on auxiliary images; 0 is plain cross-entropy."""
     target_weight: NonNegativeFloat = 1.0
     """The weight of the loss on target images; at 0, CLIP learns from auxiliary images alone."""
+    token_share: float = Field(default=0.5, gt=0, le=1)
+    """The share of an image's patches, drawn anew each time, that the tail sees in training."""
     fit_head: bool = True
     """After LoRA, fit the class vectors to the refined labels."""
     augment: bool = False
