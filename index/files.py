@@ -1,6 +1,7 @@
 """List and open a pool's files, local or behind an fsspec URL, without reading them."""
 
 import glob
+import re
 from collections.abc import Generator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from braceexpand import braceexpand
 from ..core.errors import UserError
 from ..core.sources import walk
 
+URL = r"^[A-Za-z][A-Za-z0-9+.-]*://"
 REVISION_FIELDS = ("blob_id", "ETag", "etag", "Last-Modified", "LastModified", "mtime", "created")
 """What file systems call a file's version, the most exact first."""
 
@@ -35,7 +37,7 @@ class PoolFile:
 
 
 def is_remote(place: str) -> bool:
-    return "://" in place
+    return re.match(URL, place) is not None
 
 
 def locate(pool: str) -> str:
@@ -77,9 +79,19 @@ def reading(place: str) -> Generator[IO[bytes]]:
         yield file
 
 
+def read_range(place: str, start: int, size: int) -> bytes:
+    """Up to `size` bytes of a remote file, in one request."""
+    with _naming_failures(place):
+        system, path = fsspec.url_to_fs(place)
+        return system.cat_file(path, start, start + size)
+
+
 def _root(location: str, places: dict[str, str]) -> str:
     """The folder that names are relative to: the last one that the user spelt in full."""
     root = location.replace("\\", "/")
+    if is_remote(location):
+        system, path = fsspec.url_to_fs(location)
+        root = system.unstrip_protocol(path)
     while "/" in root and not all(place.startswith(f"{root}/") for place in places):
         root = root.rpartition("/")[0]
     return root
@@ -115,7 +127,11 @@ def _naming_failures(place: str) -> Generator[None]:
     try:
         yield
     except FileNotFoundError as error:
-        raise UserError(f"{place} does not exist or cannot be reached: check the pool's path.") from error  # fmt: skip
+        raise UserError(
+            f"{place} does not exist or cannot be reached: check the pool's path."
+        ) from error
     except Exception as error:  # Each file system has its own errors for access and the network.
         cause = " ".join(str(error).split())
-        raise UserError(f"Could not read {place} ({cause}): check the path and your access.") from error  # fmt: skip
+        raise UserError(
+            f"Could not read {place} ({cause}): check the path and your access."
+        ) from error

@@ -1,7 +1,6 @@
 """Recognise a pool's layout and cut it into parts, each of which is indexed on its own."""
 
 import re
-import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -16,7 +15,15 @@ from .files import PoolFile, is_remote, list_files, local_stamp, locate
 from .tables import TABLE_SUFFIXES, listed_images
 
 FILES_PER_PART = 1000
-NUMBERED = re.compile(r"(?P<folder>.*/)?(?P<role>metadata|text_emb|img_emb)/(?P=role)_(?P<n>\d+)\.\w+")  # fmt: skip
+PREBUILT = (
+    "text.index",
+    "text.index/populated.index",
+    "image.index",
+    "image.index/populated.index",
+)
+NUMBERED = re.compile(
+    r"(?P<folder>.*/)?(?P<role>metadata|text_emb|img_emb)/(?P=role)_(?P<n>\d+)\.\w+"
+)
 """A file of clip-retrieval's layout, in which LAION publishes its embeddings."""
 
 
@@ -47,6 +54,12 @@ class Pool:
     prebuilt: PoolFile | None = None
 
     @property
+    def root(self) -> str:
+        """What a file's place has in front of its name."""
+        first = self.parts[0].files[0]
+        return first.place.removesuffix(first.name)
+
+    @property
     def key(self) -> str:
         return key_of([part.key for part in self.parts], self.prebuilt and asdict(self.prebuilt))
 
@@ -73,8 +86,18 @@ def open_pool(pool: str) -> Pool:
             f"There are no captions in {pool}: a pool is .tar shards, images with a .txt each, "
             "or a table of captions with paths or URLs."
         )
-    indexes = (f for name in ("text.index", "image.index") for f in files if f.name == name)
+    _require_all_features(parts)
+    indexes = (f for name in PREBUILT for f in files if f"/{f.name}".endswith(f"/{name}"))
     return Pool(location, tuple(parts), next(indexes, None))
+
+
+def _require_all_features(parts: Sequence[Part]) -> None:
+    lacking = [part for part in parts if not part.text_vectors]
+    if 0 < len(lacking) < len(parts):
+        raise UserError(
+            f"The pool lacks {lacking[0].files[0].stem}.npz, though other parts have their "
+            f"embeddings: fetch it, or remove {lacking[0].name}."
+        )
 
 
 def _numbered(files: Sequence[PoolFile]) -> list[Part]:
@@ -122,7 +145,7 @@ def _sidecars(files: Sequence[PoolFile]) -> Iterator[Part]:
         caption = captions.get(image.stem) or captions.get(image.name)
         if caption and is_image_name(image.name):
             run += [image, caption]
-            if zlib.crc32(image.name.encode(errors="replace")) % FILES_PER_PART == 0:
+            if int(key_of(image.name), 16) % FILES_PER_PART == 0:
                 yield Part("sidecars", tuple(run))
                 run = []
     if run:

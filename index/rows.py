@@ -93,7 +93,9 @@ def _clean(captions: pa.Array) -> pa.Array:
     captions = pc.utf8_slice_codeunits(captions.cast(pa.string()), 0, MAX_CAPTION).fill_null("")
     odd = pc.match_substring_regex(captions, r"&#?\w+;|[\r\n]")
     mended = [" ".join(html.unescape(text).split()) for text in captions.filter(odd).to_pylist()]
-    return pc.utf8_trim_whitespace(pc.replace_with_mask(captions, odd, pa.array(mended, pa.string())))  # fmt: skip
+    return pc.utf8_trim_whitespace(
+        pc.replace_with_mask(captions, odd, pa.array(mended, pa.string()))
+    )
 
 
 def _unsafe_scores(batch: Batch) -> np.ndarray:
@@ -117,7 +119,9 @@ def _table(part: Part) -> Iterator[Batch]:
             images = pc.utf8_trim_whitespace(batch["image"].cast(pa.string()))
             known = {"caption": batch["caption"].cast(pa.string()), "unsafe": _unsafe_scores(batch)}
         except pa.ArrowException as error:
-            raise UserError(f"{table.place} holds a value of the wrong type ({error}): mend it.") from error  # fmt: skip
+            raise UserError(
+                f"{table.place} holds a value of the wrong type ({error}): mend it."
+            ) from error
         urls = holds_urls(images) if urls is None else urls
         if urls:
             yield known | {"url": images}
@@ -148,8 +152,15 @@ def _shard(part: Part) -> Iterator[Batch]:
     try:
         samples = [sample for sample in _samples(shard) if "member" in sample]
     except (tarfile.TarError, ValueError) as error:
-        raise UserError(f"The shard {shard.place} is damaged ({error}): replace or remove it.") from error  # fmt: skip
-    types = {"caption": pa.string(), "member": pa.string(), "offset": pa.int64(), "size": pa.int64()}  # fmt: skip
+        raise UserError(
+            f"The shard {shard.place} is damaged ({error}): replace or remove it."
+        ) from error
+    types = {
+        "caption": pa.string(),
+        "member": pa.string(),
+        "offset": pa.int64(),
+        "size": pa.int64(),
+    }
     batch = {name: pa.array([s.get(name) for s in samples], kind) for name, kind in types.items()}
     flags = {
         "caption": batch["caption"],
@@ -162,7 +173,9 @@ def _shard(part: Part) -> Iterator[Batch]:
 def _samples(shard: PoolFile) -> list[dict[str, Any]]:
     """Webdataset's rule: members whose names agree up to the first dot make one sample."""
     if shard.name.lower().endswith(".gz"):
-        raise UserError(f"{shard.place} is compressed, so its images cannot be read singly: gunzip it.")  # fmt: skip
+        raise UserError(
+            f"{shard.place} is compressed, so its images cannot be read singly: gunzip it."
+        )
     samples: dict[tuple[str, str], dict[str, Any]] = {}
     with reading(shard.place) as file, tarfile.open(fileobj=file, mode="r:") as archive:
         for member in archive:

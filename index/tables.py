@@ -7,7 +7,7 @@ import itertools
 import posixpath
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute
@@ -16,7 +16,7 @@ import pyarrow.parquet
 
 from ..core.errors import UserError
 from ..core.sources import is_image_name
-from .files import PoolFile, reading
+from .files import URL, PoolFile, is_remote, reading
 
 pc: Any = pyarrow.compute
 
@@ -34,7 +34,6 @@ COLUMNS = {
     "gantman": ("nsfw_score_gantman",),
 }
 """For each column that is read, the names that it goes by, the most telling first."""
-URL = r"^[A-Za-z][A-Za-z0-9+.-]*://"
 HEADER_LINES = 20
 """How far down a header is looked for, below titles and empty rows."""
 
@@ -52,7 +51,9 @@ def read_table(table: PoolFile) -> Iterator[dict[str, pa.Array]]:
         raise UserError(f"{table.place} is not UTF-8 text: save it as UTF-8.") from error
     except (pa.ArrowException, csv.Error, OSError, EOFError) as error:
         cause = str(error).splitlines()[0]
-        raise UserError(f"The table {table.place} is damaged ({cause}): mend or remove it.") from error  # fmt: skip
+        raise UserError(
+            f"The table {table.place} is damaged ({cause}): mend or remove it."
+        ) from error
 
 
 def listed_images(table: PoolFile) -> Iterator[str]:
@@ -73,7 +74,10 @@ def image_place(table: PoolFile, name: str) -> str:
     folder = posixpath.dirname(table.place)
     if table.suffix == ".parquet":
         folder = folder.removesuffix("/metadata")
-    return posixpath.join(folder, str(name).strip().replace("\\", "/"))
+    name = str(name).strip().replace("\\", "/")
+    if is_remote(folder) and re.search(r"^/|::|(^|/)\.\.(/|$)", name):
+        return ""  # A remote table is a stranger's, and may name only files beside it.
+    return posixpath.join(folder, name)
 
 
 def _match(names: Iterable[str]) -> dict[str, str]:
@@ -115,44 +119,64 @@ def _hdf5(file: IO[bytes], table: PoolFile) -> Iterator[dict[str, pa.Array]]:
             yield {role: pa.array(group[name][rows]) for role, name in columns.items()}
 
 
+class _Layout(NamedTuple):
+    """How a text table is laid out: the lines above its rows, and its `width` in cells."""
+
+    skip: int
+    dialect: dict[str, Any]
+    width: int
+    columns: dict[str, int]
+
+
 def _delimited(file: IO[bytes], table: PoolFile) -> Iterator[dict[str, pa.Array]]:
     text = io.TextIOWrapper(file, encoding="utf-8-sig", newline="")
     head = list(itertools.islice(text, HEADER_LINES))
-    skip, dialect, columns = _find_header(head) or _guess_columns(head, table)
-    reader = csv.reader(itertools.chain(head[skip:], text), **dialect)
-    rows = (row for row in reader if any(row))
+    layout = _find_header(head) or _guess_columns(head, table)
+    rows = _rows(itertools.chain(head[layout.skip :], text), layout)
     while batch := list(itertools.islice(rows, BATCH_ROWS)):
         yield {
             role: pa.array([row[at] if at < len(row) else None for row in batch], pa.string())
-            for role, at in columns.items()
+            for role, at in layout.columns.items()
         }
 
 
-Layout = tuple[int, dict[str, Any], dict[str, int]]
-"""The lines to skip, the arguments of `csv.reader`, and each column's position."""
+def _rows(lines: Iterable[str], layout: _Layout) -> Iterator[list[str]]:
+    """Strictly, since a stray quote or comma would pair captions with the wrong images."""
+    reader = csv.reader(
+        (line.rstrip(" \r\n") + "\n" for line in lines), strict=True, **layout.dialect
+    )
+    try:
+        for row in filter(any, reader):
+            if not any(row[layout.width :]):
+                yield row
+            elif reader.dialect.quoting != csv.QUOTE_NONE:
+                raise csv.Error("more cells than columns; a caption may need quotes")
+    except csv.Error as error:
+        raise csv.Error(f"line {layout.skip + reader.line_num}: {error}") from error
 
 
-def _find_header(head: Sequence[str]) -> Layout | None:
+def _find_header(head: Sequence[str]) -> _Layout | None:
     for (number, line), delimiter in itertools.product(enumerate(head), ",\t;|"):
         dialect = {"delimiter": delimiter, "skipinitialspace": True}
         names = next(csv.reader([line], **dialect), [])
         if (columns := _match(names)).keys() >= {"caption", "image"}:
-            return number + 1, dialect, {role: names.index(name) for role, name in columns.items()}
+            places = {role: names.index(name) for role, name in columns.items()}
+            return _Layout(number + 1, dialect, len(names), places)
     return None
 
 
-def _guess_columns(head: Sequence[str], table: PoolFile) -> Layout:
+def _guess_columns(head: Sequence[str], table: PoolFile) -> _Layout:
     """Two columns without a header, in either order. CC3M's and CC12M's quotes are plain text."""
     for dialect in ({"delimiter": "\t", "quoting": csv.QUOTE_NONE}, {}, {"delimiter": ";"}):
         rows = [row for row in csv.reader(head, **dialect) if len(row) == 2]
         votes = [sum(_names_image(row[at].strip()) for row in rows) for at in (0, 1)]
         if max(votes) > sum(bool(line.strip()) for line in head) / 2:
             image = votes.index(max(votes))
-            return 0, dialect, {"image": image, "caption": 1 - image}
+            return _Layout(0, dialect, 2, {"image": image, "caption": 1 - image})
     raise UserError(
-        f"{table.place} is not a caption table: give it a header with `caption` and `url` or `path`."
+        f"{table.place} is not a caption table: head its columns `caption` and `url` or `path`."
     )
 
 
 def _names_image(text: str) -> bool:
-    return bool(re.match(URL, text)) or is_image_name(text)
+    return is_remote(text) or is_image_name(text)

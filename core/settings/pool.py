@@ -1,8 +1,12 @@
 """Settings for indexing a pool and downloading from it."""
 
+from typing import Annotated
+
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from .base import Section
+
+Host = Annotated[str, Field(pattern=r"^[^/\s]+$")]
 
 
 class IndexSettings(Section):
@@ -30,7 +34,7 @@ class IndexSettings(Section):
 class DownloadSettings(Section):
     """How the images of a pool of URLs are fetched."""
 
-    allow_hosts: tuple[str, ...] = ()
+    allow_hosts: tuple[Host, ...] = ()
     """Your own image servers, as HOST or HOST:PORT. These may have private addresses."""
     max_mb: PositiveFloat = 20.0
     """Larger files are not downloaded."""
@@ -42,3 +46,5 @@ class DownloadSettings(Section):
     """Downloads at a time."""
     min_success: float = Field(default=0.1, ge=0, le=1)
     """The run fails when a smaller share of the candidates' images can be had."""
+    cache_gb: PositiveFloat = 20.0
+    """Beyond this size, the oldest downloads are deleted."""

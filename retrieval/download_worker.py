@@ -1,0 +1,106 @@
+"""The process in which img2dataset downloads, with every request going through the guard.
+
+It is a process of its own because the guard replaces `urlopen`'s opener for the whole interpreter.
+It reads one line of JSON, prints a line for each URL that is done, and ends when its input closes.
+"""
+
+import io
+import json
+import os
+import sys
+import tempfile
+import threading
+import urllib.request
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.feather
+from img2dataset.downloader import Downloader
+
+from ..core.settings.pool import DownloadSettings
+from .download_guard import CAUSES, Failure, GuardedOpener
+from .download_image import as_stored
+from .download_memory import Memory
+
+USER_AGENT = "domainbridge"
+OPT_OUTS = ("noai", "noimageai", "noindex", "noimageindex", "none")
+"""The `X-Robots-Tag` directives that refuse this use of an image."""
+
+
+class _Output:
+    """img2dataset's resizer and sample writer in one, writing straight into the memory.
+
+    Its own resizer decodes an image before it counts the pixels.
+    """
+
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+
+    def resize(self, stream: io.BytesIO, _boxes: None) -> tuple[Any, ...]:
+        try:
+            return as_stored(stream.getvalue(), self._memory.limits), None, None, None, None, None
+        except Failure as failure:
+            return None, None, None, None, None, str(failure)
+
+    def write(self, jpeg: bytes | None, _key: str, _caption: None, meta: dict[str, Any]) -> None:
+        try:
+            if jpeg:
+                self._memory.keep(meta["url"], jpeg)
+            else:
+                self._memory.fail(meta["url"], _cause(meta["error_message"]))
+        except OSError as error:  # img2dataset would carry on, and lose every further download.
+            print(error, file=sys.stderr, flush=True)
+            os._exit(1)
+        print("done", flush=True)
+
+    def close(self) -> None:
+        """Nothing is buffered."""
+
+
+def _cause(message: str) -> str:
+    """A message that is not the guard's is img2dataset's opt-out, or urllib's on a bad URL."""
+    if message in CAUSES:
+        return message
+    return "opted out" if message.startswith("Use of image disallowed") else "bad URL"
+
+
+def download(urls: list[str], memory: Memory, scratch: Path) -> None:
+    urllib.request.install_opener(GuardedOpener(memory.limits))
+    output = _Output(memory)
+    pyarrow.feather.write_feather(pa.table({"url": urls}), scratch / "urls.feather")
+    Downloader(
+        sample_writer_class=lambda *_: output,
+        resizer=output.resize,
+        thread_count=memory.limits.threads,
+        save_caption=False,
+        extract_exif=False,
+        output_folder=str(scratch),
+        column_list=["url"],
+        timeout=memory.limits.timeout,
+        number_sample_per_shard=len(urls),
+        oom_shard_count=1,
+        compute_hash=None,
+        verify_hash_type=None,
+        encode_format="jpg",
+        retries=0,
+        user_agent_token=USER_AGENT,
+        disallowed_header_directives=OPT_OUTS,
+    ).download_shard((0, str(scratch / "urls.feather")))
+
+
+def _end_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+def main() -> None:
+    order = json.loads(sys.stdin.readline())
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    memory = Memory(Path(order["folder"]), DownloadSettings.model_validate(order["limits"]))
+    with tempfile.TemporaryDirectory() as scratch:
+        download(order["urls"], memory, Path(scratch))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,113 @@
+"""Exact, compressed and shortlisted search, each against a plain one."""
+
+import numpy as np
+import pytest
+
+from domainbridge.core.errors import UserError
+from domainbridge.index import compressed, search
+from domainbridge.index.build import build_index
+from domainbridge.index.manifest import read_manifest
+from domainbridge.index.quantiser import Quantiser
+from domainbridge.index.vectors import unit
+from tests.index.making import CAPTIONS, url_of, write_numbered, write_parquet
+
+
+def plain_search(embed, numbers, text, k):
+    scores = embed([CAPTIONS[n] for n in numbers]) @ embed([text])[0]
+    return {url_of(numbers[at]): scores[at] for at in np.argsort(-scores)[:k]}
+
+
+def scores_of(hits):
+    return {hit.url: hit.score for hit in hits}
+
+
+def write_table(path, captions):
+    write_parquet(path, url=list(map(url_of, range(len(captions)))), caption=captions)
+
+
+@pytest.mark.parametrize("exact_rows", [1000, 0], ids=["exact", "compressed"])
+def test_each_query_gets_the_plain_result(
+    tmp_path, configure, clip, embed, exact_rows, monkeypatch
+):
+    monkeypatch.setattr(search, "RERANK_SPARE", 0)
+    for part in range(3):
+        write_numbered(tmp_path, part, range(200 * part, 200 * part + 200), embed)
+    settings, texts = configure(exact_rows=exact_rows), ["mug", "a wild horse", CAPTIONS[599]]
+    found = search.search_index(build_index(str(tmp_path), settings), texts, 10, settings, clip)
+    for text, hits in zip(texts, found, strict=True):
+        expected = plain_search(embed, range(600), text, 10)
+        assert scores_of(hits) == pytest.approx(expected, abs=1e-3)
+        assert [hit.score for hit in hits] == sorted(scores_of(hits).values(), reverse=True)
+
+
+def test_equal_captions_come_in_the_pools_order(tmp_path, find):
+    write_table(tmp_path / "t.parquet", ["mug", "bike"] * 20)
+    assert [hit.url for hit in find(tmp_path, "bike", k=20)] == list(map(url_of, range(1, 40, 2)))
+
+
+def test_parts_come_and_go_without_a_rebuild(tmp_path, configure, embed, find, monkeypatch):
+    monkeypatch.setattr(compressed, "SEGMENT_ROWS", 300)
+    monkeypatch.setattr(search, "RERANK_SPARE", 0)
+    settings = configure(exact_rows=0)
+    for part in (1, 2, 3):
+        write_numbered(tmp_path, part, range(150 * part, 150 * part + 150), embed)
+    before = read_manifest(build_index(str(tmp_path), settings))
+    write_numbered(tmp_path, 0, range(150), embed)
+    for path in tmp_path.glob("*/*_3.*"):
+        path.unlink()
+    after = read_manifest(build_index(str(tmp_path), settings))
+    assert (after.codec, after.segments[0]) == (before.codec, before.segments[0])
+    assert [len(segment.parts) for segment in after.segments] == [2, 1]
+    expected = plain_search(embed, range(450), "mug", 20)
+    assert scores_of(find(tmp_path, "mug", 20, exact_rows=0)) == pytest.approx(expected, abs=1e-3)
+
+
+def test_the_size_budget_decides_the_bytes_a_row():
+    sizes = [compressed.choose_code_bytes(n * 10**6, 512, 16) + 8 for n in (1, 400, 401, 1000)]
+    assert sizes == [72, 40, 32, 16]
+    with pytest.raises(UserError, match="raise it above 32"):
+        compressed.choose_code_bytes(2 * 10**9, 512, 16)
+
+
+def test_the_last_byte_restores_what_compression_takes_from_near_scores(configure):
+    random = np.random.default_rng(0)
+    vectors = unit(random.normal(size=(3000, 64)))
+    quantiser = Quantiser.train(vectors, 8, 300, configure())
+    index = quantiser.empty_index()
+    quantiser.add(index, vectors, np.arange(3000), configure())
+    index.nprobe = 300
+    queries = unit(0.6 * vectors[:200] + 0.8 * unit(random.normal(size=(200, 64))))
+    scores, ids = index.search(quantiser.prepare(queries), 3000)
+    own = scores[ids == np.arange(200)[:, None]] + queries @ quantiser.mean
+    assert own.mean() == pytest.approx((queries * vectors[:200]).sum(1).mean(), abs=0.02)
+
+
+def test_a_shortlist_embeds_only_captions_that_share_a_word_and_only_once(
+    tmp_path, configure, find, embed, embedded
+):
+    sharing = ["Back-Pack!", "two backpacks", "a pack of cards"]
+    write_table(tmp_path / "t.parquet", [*CAPTIONS, None, "backward", *sharing])
+    hits = find(tmp_path, "a back pack", embed_rows=10)
+    assert sorted(embedded) == sorted(["a back pack", *sharing])
+    embedded.clear()
+    assert find(tmp_path, "a back pack", embed_rows=10) == hits
+    assert embedded == ["a back pack"]
+    expected = dict(zip(sharing, embed(sharing) @ embed(["a back pack"])[0], strict=True))
+    assert {hit.caption: hit.score for hit in hits} == pytest.approx(expected, abs=1e-3)
+    assert (
+        "share a word"
+        in read_manifest(build_index(str(tmp_path), configure(embed_rows=10))).notes[0]
+    )
+
+
+def test_a_full_shortlist_prefers_rare_words_and_short_captions(tmp_path, find):
+    long = "a stapler among very many other things that lie about on top of an untidy table"
+    write_table(tmp_path / "t.parquet", [*CAPTIONS, long, "staplers", "red stapler"])
+    hits = find(tmp_path, "red stapler", k=2, embed_rows=0, shortlist=1)
+    assert {hit.caption for hit in hits} == {"red stapler", "staplers"}
+
+
+@pytest.mark.parametrize("text", ["zebra", "the", "?"])
+def test_a_shortlist_may_be_empty(tmp_path, find, text):
+    write_table(tmp_path / "t.parquet", CAPTIONS[:5])
+    assert find(tmp_path, text, embed_rows=0) == []
