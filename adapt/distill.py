@@ -1,4 +1,4 @@
-"""ProDe (Algorithm 1): distil CLIP into the student, denoising the teacher as the student improves."""
+"""ProDe (Algorithm 1): distil CLIP into the student, denoising the teacher along the way."""
 
 import copy
 from pathlib import Path
@@ -9,14 +9,15 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ..core.clip import load_clip
 from ..core.job import Job
 from ..core.storage import write_json
 from ..retrieval.shards import read_auxiliary
-from .classifier import Classifier
+from .classifier import Classifier, linear_head
 from .heads import fit_head, spare_absent
-from .labels import Labels, read_labels
+from .labels import HELD_OUT_FILE, Labels, read_labels
 from .losses import denoise, prode_terms
-from .model_store import load_classifier, save_classifier, zero_shot
+from .model_store import load_classifier, save_classifier
 from .proxy import Proxy
 from .starts import blank_student
 from .student_training import Learner
@@ -31,21 +32,16 @@ def distill(
 ) -> None:
     """Write the student to `out/student`."""
     settings, target = job.settings, read_labels(labels)
-    teacher = (
-        load_classifier(finetuned / "clip", settings)
-        if finetuned
-        else zero_shot(job.classes, settings)
-    )
+    teacher = load_classifier(finetuned / "clip", settings) if finetuned else _untuned(job, target)
     source = _source_model(job, target, auxiliary)
-    run = _Distillation(job, target, source, Proxy(job, teacher), out)
+    run = _Distillation(job, target, source, Proxy(job, teacher, target.phrases(job)), out)
     run.train()
     student = run.learner.snapshot()
     if settings.distill.centre and job.source_models and student.backbone.depth == 0:
-        student.head = spare_absent(
-            source.head, student.head, run.learner.embeddings, target.beliefs.argmax(1)
-        )
+        folder = run.learner.embeddings, target.beliefs.argmax(1), target.absent(job)
+        student.head = spare_absent(source.head, student.head, *folder)
     save_classifier(student, out / "student")
-    save_file({"logits": run.held_out_logits}, out / "held_out.safetensors")
+    save_file({"logits": run.held_out_logits}, out / HELD_OUT_FILE)
     write_json(out / "summary.json", {"curves": run.learner.trainer.curves})
     run.learner.trainer.finish()
 
@@ -89,7 +85,7 @@ class _Distillation:
             tensor.to(logits.device)
             for tensor in (self.source_logits[rows], target.beliefs[rows], target.prior)
         )
-        teacher = target.teacher_weights[0].item() * self.proxy.logits(embeddings)
+        teacher = target.clip_weight.item() * self.proxy.logits(embeddings)
         if self.job.settings.refine.enabled:
             teacher = teacher + settings.label_weight * (beliefs + 1e-6).log()
         proxy = denoise(
@@ -110,11 +106,23 @@ class _Distillation:
             self.held_out_logits.copy_(student.logits(student.embeddings(pictures)))
 
 
+def _untuned(job: Job, target: Labels) -> Classifier:
+    clip = load_clip(job.settings)
+    vectors = clip.class_vectors(target.phrases(job), [job.settings.clip.prompt])
+    return Classifier(clip, linear_head(clip.scale * vectors), target.outputs(job))
+
+
 def _source_model(job: Job, target: Labels, auxiliary: Path | None) -> Classifier:
     """The user's model; else a stand-in fitted to the auxiliary images or to the refined labels."""
     if folder := target.best_source(job):
-        return load_classifier(folder, job.settings, training=True)
-    model = blank_student(job.classes.labels, job.settings)
+        source = load_classifier(folder, job.settings, training=True)
+        added = len(target.foreign)
+        weight, bias = (
+            F.pad(source.head.weight, (0, 0, 0, added)),
+            F.pad(source.head.bias, (0, added)),
+        )
+        return Classifier(source.backbone, linear_head(weight, bias), target.outputs(job))
+    model = blank_student(target.outputs(job), job.settings)
     sets = read_auxiliary(auxiliary, job.classes) if auxiliary else []
     retrieved = {
         p.digest: (p, label)
@@ -125,7 +133,7 @@ def _source_model(job: Job, target: Labels, auxiliary: Path | None) -> Classifie
         pictures, labels = zip(*retrieved.values(), strict=True)
         embeddings, beliefs = (
             model.embeddings(pictures),
-            F.one_hot(torch.tensor(labels), len(job.classes)).float(),
+            F.one_hot(torch.tensor(labels), len(model.labels)).float(),
         )
     else:
         embeddings, beliefs = (

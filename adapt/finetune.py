@@ -1,4 +1,4 @@
-"""PDB: tune CLIP with LoRA through the auxiliary sets, together with a loss on the target images."""
+"""PDB: tune CLIP with LoRA through the auxiliary sets, with a loss on the target images."""
 
 import math
 from collections.abc import Sequence
@@ -20,8 +20,8 @@ from ..core.storage import write_json
 from ..core.survey import DEBIAS, fitted_vectors
 from ..retrieval.shards import AuxiliarySet, read_auxiliary
 from .classifier import Classifier, linear_head
-from .heads import absent_classes, fit_head, spare_absent
-from .labels import Labels, read_labels
+from .heads import fit_head, spare_absent
+from .labels import HELD_OUT_FILE, Labels, read_labels
 from .lora import add_lora, export_clip, lora_parameters
 from .losses import TINY, generalised_cross_entropy, information_maximisation
 from .model_store import load_classifier, save_classifier
@@ -40,7 +40,7 @@ def finetune(job: Job, labels: Path, auxiliary: Path | None, out: Path) -> None:
     tuning = _Tuning(job, load_clip(job.settings), target, out)
     tuning.train(sets)
     export_clip(tuning.clip, tuning.adapted, out / "clip")
-    save_classifier(Classifier(tuning.clip, tuning.head(), job.classes.labels), out / "clip")
+    save_classifier(Classifier(tuning.clip, tuning.head(), target.outputs(job)), out / "clip")
     trainer = tuning.trainer
     del tuning  # The merged model takes its place in memory.
     _finish_head(job, target, out)
@@ -67,7 +67,9 @@ class _Tuning:
         self.features = Features(clip, "Embedding auxiliary images with CLIP")
         start, self.bias = self._starting_head()
         self.adapted = add_lora(clip, self.settings.rank, job.settings.seed)
-        self.text = TextClassifier(clip, job.classes.names, job.settings.clip.prompt, start, False)
+        self.text = TextClassifier(
+            clip, target.phrases(job), job.settings.clip.prompt, start, False
+        )
         parameters = lora_parameters(clip)
         optimizer = torch.optim.Adam(parameters.values(), self.settings.learning_rate)
         self.trainer = Trainer(optimizer, warm_cosine, parameters, clip.compute, out)
@@ -135,13 +137,13 @@ class _Tuning:
 
     def _starting_head(self) -> tuple[Tensor, Tensor]:
         """Class vectors and biases: fitted to the target, unless it is to have no say."""
-        job, clip = self.job, self.clip
-        bias = torch.zeros(len(job.classes))
+        job, clip, phrases = self.job, self.clip, self.target.phrases(self.job)
+        bias = torch.zeros(len(phrases))
         if not (self.settings.target_weight and job.settings.refine.enabled):
-            vectors = clip.class_vectors(job.classes.phrases, [job.settings.clip.prompt])
+            vectors = clip.class_vectors(phrases, [job.settings.clip.prompt])
         else:
             embeddings = self.features.embeddings(job.sample)
-            vectors = fitted_vectors(clip, job.classes.phrases, embeddings, job.settings)
+            vectors = fitted_vectors(clip, phrases, embeddings, job.settings)
             logits = clip.scale * embeddings[self.target.firsts] @ vectors.T
             bias = -DEBIAS * trust_in_folder(logits) * background(logits)
         return vectors, bias.to(clip.compute.device)
@@ -152,20 +154,16 @@ def _finish_head(job: Job, target: Labels, out: Path) -> None:
     model = load_classifier(out / "clip", job.settings)
     embeddings, start, settings = model.embeddings(job.sample), model.head, job.settings.finetune
     labels = target.beliefs.argmax(1)
-    stiffness = (
-        STIFFNESS
-        + ABSENT_STIFFNESS
-        * absent_classes(labels[target.firsts], len(job.classes)).float().mean().item()
-    )
+    stiffness = STIFFNESS + ABSENT_STIFFNESS * target.absent(job).float().mean().item()
 
     def fitted(rows: Tensor) -> nn.Linear:
         if not (settings.fit_head and settings.target_weight):
             return start
         weighted = (target.beliefs * target.shares[:, None])[rows]
         head = fit_head(start, embeddings[rows], weighted, stiffness)
-        return spare_absent(start, head, embeddings[rows], labels[rows])
+        return spare_absent(start, head, embeddings[rows], labels[rows], target.absent(job))
 
     model.head = fitted(~target.held_out)
-    save_file({"logits": model.logits(embeddings)[target.held_out]}, out / "held_out.safetensors")
+    save_file({"logits": model.logits(embeddings)[target.held_out]}, out / HELD_OUT_FILE)
     model.head = fitted(torch.ones_like(target.held_out))
     save_classifier(model, out / "clip")

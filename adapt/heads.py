@@ -8,8 +8,6 @@ from .classifier import linear_head
 
 RADIUS = 12.0
 """The typical length of a centred embedding, whichever encoder made it."""
-ABSENT = 0.1
-"""A class with less than this share of a typical class's images counts as absent."""
 SLACK = 0.012
 """The share of a folder's labels that may be given up for absent classes, if nearly all are."""
 LIFT = 0.7
@@ -74,23 +72,18 @@ def fit_head(head: nn.Linear, embeddings: Tensor, targets: Tensor, stiffness: fl
     return model.merged()
 
 
-def absent_classes(labels: Tensor, classes: int) -> Tensor:
-    """A mask [C] of the classes that `labels` [N] hardly hold."""
-    counts = torch.bincount(labels, minlength=classes)
-    return counts < ABSENT * counts[labels].float().median()
-
-
 @torch.no_grad()
 def spare_absent(
-    start: nn.Linear, head: nn.Linear, embeddings: Tensor, labels: Tensor
+    start: nn.Linear, head: nn.Linear, embeddings: Tensor, labels: Tensor, absent: Tensor
 ) -> nn.Linear:
-    """Give back to classes that the folder lacks whatever its own `labels` [N] can do without.
+    """Give back to the `absent` classes [C] whatever the folder's own `labels` [N] can do without.
 
     The head moves back towards `start`, and then the absent classes' biases rise, each as far as
     it can while changing at most `SLACK` of the folder's predictions for the worse.
     """
-    embeddings, labels = embeddings.to(head.weight.device), labels.to(head.weight.device)
-    absent = absent_classes(labels, head.out_features)
+    embeddings, labels, absent = (
+        one.to(head.weight.device) for one in (embeddings, labels, absent)
+    )
     if not absent.any():
         return head
     before, after = start(embeddings), head(embeddings)

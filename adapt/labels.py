@@ -1,6 +1,6 @@
 """The refined labels of the target images, which fine-tuning and distillation both learn from."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -8,36 +8,45 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from ..core.clip import Clip, load_clip
+from ..core.classes import UNKNOWN
+from ..core.clip import load_clip
+from ..core.errors import UserError
 from ..core.features import Features
-from ..core.graph import View, group_copies, group_means, joint_space
+from ..core.graph import group_means
 from ..core.job import Job
-from ..core.refine import refine_labels
 from ..core.storage import write_json
-from ..core.survey import fitted_vectors
+from ..core.survey import refined_zero_shot
+from .consensus import Consensus, Evidence, find_consensus
+from .foreign import VOCABULARY
 from .model_store import load_classifier
 from .starts import blank_student, graph_backbone
-from .teachers import Panel, reads_names, weigh_teachers
+from .teachers import Panel
 
-CLIP_VIEW, STUDENT_VIEW, EXTRA_VIEW = 1.0, 0.7, 1.4
-"""Each encoder's weight in the graph."""
-NAMELESS = ("thing", "object")
+LABELS_FILE = "labels.safetensors"
+HELD_OUT_FILE = "held_out.safetensors"
+"""Where a training stage leaves its logits for the held-out images."""
+ABSENT = 0.1
+"""A class with less than this share of a typical class's images counts as absent."""
 
 
 @dataclass(frozen=True)
 class Labels:
-    """Model-made labels. Rows are those of `job.sample`."""
+    """Model-made labels. Rows are those of `job.sample`, and columns the models' outputs."""
 
     beliefs: Tensor
-    """Class probabilities [N, C]."""
+    """Probabilities [N, C + K] of the classes and, in an open set, of kinds of foreign image."""
+    foreign: Tensor
+    """Those kinds [K], as places in the vocabulary."""
     groups: Tensor
     """A number [N] that near-copies share."""
     held_out: Tensor
     """Which images [N] stay out of training until the candidates have been compared."""
     prior: Tensor
-    """The estimated class shares [C]; uniform without refinement, as the papers assume."""
-    teacher_weights: Tensor
-    """CLIP's, then each source model's."""
+    """The estimated shares [C + K]; uniform without refinement, as the papers assume."""
+    clip_weight: Tensor
+    """How far CLIP is trusted as a teacher, from 0 to 1."""
+    source_agreements: Tensor
+    """How well each source model agrees with the beliefs."""
 
     @property
     def shares(self) -> Tensor:
@@ -49,37 +58,43 @@ class Labels:
         """The row [G] of one image from each group."""
         return torch.from_numpy(np.unique(self.groups.numpy(), return_index=True)[1])
 
+    def outputs(self, job: Job) -> tuple[str, ...]:
+        """The label of each column."""
+        return job.classes.labels + (UNKNOWN,) * len(self.foreign)
+
+    def phrases(self, job: Job) -> tuple[tuple[str, ...], ...]:
+        """What CLIP reads for each column."""
+        return job.classes.phrases + tuple((VOCABULARY[kind],) for kind in self.foreign)
+
+    def absent(self, job: Job) -> Tensor:
+        """A mask [C + K] of the user's classes that the folder hardly holds."""
+        labels, columns = self.beliefs.argmax(1)[self.firsts], torch.arange(len(self.prior))
+        counts = torch.bincount(labels, minlength=len(columns))
+        return (counts < ABSENT * counts[labels].median()) & (columns < len(job.classes))
+
     def best_source(self, job: Job) -> Path | None:
         """The source model with the most evidence for it."""
-        return job.source_models[self.teacher_weights[1:].argmax()] if job.source_models else None
+        return job.source_models[self.source_agreements.argmax()] if job.source_models else None
 
 
 def read_labels(folder: Path) -> Labels:
-    return Labels(**load_file(folder / "labels.safetensors"))
+    return Labels(**load_file(folder / LABELS_FILE))
 
 
 def label_target(job: Job, auxiliary: Path | None, out: Path) -> None:
     """Weigh the teachers, refine their labels over the graph, and set images aside."""
-    clip_logits, nameless, embeddings = _ask_clip(job, load_clip(job.settings), auxiliary)
-    if job.settings.refine.enabled:
-        beliefs, groups, panel = _refine(job, clip_logits, nameless, embeddings)
-        prior = group_means(beliefs, groups).mean(0)
-    else:
-        beliefs, groups = clip_logits.softmax(1), torch.arange(len(embeddings))
-        panel = Panel(1.0, [1.0] * len(job.source_models), [])
-        prior = torch.full([len(job.classes)], 1 / len(job.classes))
-    held_out = hold_out(
-        group_means(beliefs, groups).argmax(1), job.settings.refine.holdout, job.settings.seed
-    )[groups]
-    labels = Labels(beliefs, groups, held_out, prior, torch.tensor([panel.clip, *panel.sources]))
-    save_file(
-        {f.name: getattr(labels, f.name).contiguous() for f in fields(labels)},
-        out / "labels.safetensors",
-    )
-    teachers = {f"source model {number}": weight for number, weight in enumerate(panel.sources, 1)}
+    refine = job.settings.refine
+    found = _refined(job) if refine.enabled else _unrefined(job)
+    merged, panel = group_means(found.beliefs, found.groups), found.panel
+    prior = merged.mean(0) if refine.enabled else torch.ones(len(job.classes)) / len(job.classes)
+    held_out = hold_out(merged.argmax(1), refine.holdout, job.settings.seed)[found.groups]
+    merits = torch.tensor(panel.clip), torch.tensor(found.source_agreements)
+    labels = Labels(found.beliefs, found.foreign, found.groups, held_out, prior, *merits)
+    save_file(vars(labels), out / LABELS_FILE)
+    sources = {f"source model {number}": weight for number, weight in enumerate(panel.sources, 1)}
     summary = {
-        "prior": dict(zip(job.classes.labels, prior.tolist(), strict=True)),
-        "teachers": {"CLIP": panel.clip, **teachers},
+        "prior": dict(zip(job.classes.labels, prior.tolist(), strict=False)),
+        "teachers": {"CLIP": panel.clip, **sources},
         "notes": panel.notes,
     }
     write_json(out / "summary.json", summary)
@@ -89,46 +104,36 @@ def hold_out(labels: Tensor, share: float, seed: int) -> Tensor:
     """A random `share` of each class in `labels` [N], as a mask that never takes a whole class."""
     order = torch.from_numpy(np.random.default_rng(seed).permutation(len(labels)))
     order = order[labels[order].argsort(stable=True)]
-    chosen = (torch.arange(len(labels) + 1) * share).floor().diff() > 0
     mask = torch.zeros(len(labels), dtype=torch.bool)
-    mask[order] = chosen
+    mask[order] = (torch.arange(len(labels) + 1) * share).floor().diff() > 0
     return mask & (torch.bincount(labels)[labels] > 1)
 
 
-def _ask_clip(job: Job, clip: Clip, auxiliary: Path | None) -> tuple[Tensor, Tensor, Tensor]:
-    """CLIP's logits [N, C], its logit [N] for a prompt that names nothing, and the embeddings."""
-    embeddings = Features(clip, "Embedding the target with CLIP").embeddings(job.sample)
-    vectors = fitted_vectors(clip, [*job.classes.phrases], embeddings, job.settings)
-    nameless = clip.class_vectors([NAMELESS], [job.settings.clip.prompt])[0]
-    return clip.scale * embeddings @ vectors.T, clip.scale * embeddings @ nameless, embeddings
+def _refined(job: Job) -> Consensus:
+    evidence = _gather_evidence(job)
+    clip = load_clip(job.settings)
+    evidence["clip"] = Features(clip, "Embedding the target with CLIP").embeddings(job.sample)
+    return find_consensus(evidence, clip, job.classes, job.settings)
 
 
-def _refine(
-    job: Job, clip_logits: Tensor, nameless: Tensor, embeddings: Tensor
-) -> tuple[Tensor, Tensor, Panel]:
-    views, source_logits = _other_views(job)
-    views.append((embeddings, CLIP_VIEW))
-    groups = group_copies(joint_space(views))
-    points = joint_space([(group_means(view, groups), weight) for view, weight in views])
-    readable = reads_names(clip_logits, nameless)
-    clip_logits, *sources = (group_means(one, groups) for one in (clip_logits, *source_logits))
-    panel = weigh_teachers(clip_logits, readable, sources, points)
-    beliefs = refine_labels(panel.logits(clip_logits, sources), points, job.settings.refine)
-    return beliefs[groups], groups, panel
+def _unrefined(job: Job) -> Consensus:
+    if job.settings.open_set:
+        raise UserError("--open-set needs label refinement: set refine.enabled=true.")
+    beliefs = refined_zero_shot(job, load_clip(job.settings))
+    panel = Panel(1.0, [1.0] * len(job.source_models), [])
+    return Consensus(beliefs, torch.arange(len(beliefs)), torch.arange(0), panel, panel.sources)
 
 
-def _other_views(job: Job) -> tuple[list[View], list[Tensor]]:
-    """The views besides CLIP's, and each source model's logits."""
-    settings, views, logits = job.settings, [], []
-    for folder in job.source_models:
+def _gather_evidence(job: Job) -> Evidence:
+    """Everything but CLIP's, with one model in memory at a time."""
+    settings, evidence = job.settings, {}
+    for number, folder in enumerate(job.source_models):
         source = load_classifier(folder, settings, training=True)
-        embeddings = source.embeddings(job.sample)
-        views.append((embeddings, STUDENT_VIEW / len(job.source_models) ** 0.5))
-        logits.append(source.logits(embeddings))
-    if not views:
-        student = blank_student(job.classes.labels, settings)
-        views.append((student.embeddings(job.sample), STUDENT_VIEW))
+        evidence[f"student/{number:03}"] = embeddings = source.embeddings(job.sample)
+        evidence[f"source/{number:03}"] = source.logits(embeddings)
+    if not evidence:
+        evidence["student"] = blank_student(job.classes.labels, settings).embeddings(job.sample)
     if settings.refine.backbone != "none":
         features = Features(graph_backbone(settings), "Embedding the target for the graph")
-        views.append((features.embeddings(job.sample), EXTRA_VIEW))
-    return views, logits
+        evidence["extra"] = features.embeddings(job.sample)
+    return evidence

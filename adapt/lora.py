@@ -24,7 +24,7 @@ def add_lora(clip: Clip, rank: int, seed: int) -> Any:
         for block in blocks[-(clip.depth or 0) :]
     }
     names = [name for name, module in clip.model.named_modules() if module in tails]
-    # One pattern, because peft reads a listed name as a suffix, and the text tower's are the image tower's.
+    # A pattern, since peft reads a listed name as a suffix, which would confuse the two towers.
     targets = rf"({'|'.join(names)})\.attn\.[qv]_proj"
     adapted = get_peft_model(
         clip.model, LoraConfig(r=rank, lora_alpha=rank, target_modules=targets)
@@ -47,7 +47,7 @@ def lora_parameters(clip: Clip) -> dict[str, Tensor]:
 def export_clip(clip: Clip, adapted: Any, folder: Path) -> None:
     """Write what open_clip loads as `local-dir:`, and the peft adapter in `adapter/`.
 
-    The adapters are merged into the published weights, not into the rounded copy that training used.
+    The adapters are merged into the published weights, not the rounded copy that training used.
     """
     with torch.device("meta"):
         model = open_clip.CLIP(**clip.weights.model_cfg)

@@ -20,11 +20,16 @@ class TextClassifier(nn.Module):
     """
 
     def __init__(
-        self, clip: Clip, names: Sequence[str], prompt: str, start: Tensor, learn_context: bool
+        self,
+        clip: Clip,
+        phrases: Sequence[Sequence[str]],
+        prompt: str,
+        start: Tensor,
+        learn_context: bool,
     ) -> None:
         super().__init__()
         self._clip = [clip]  # Listed: not a submodule.
-        self.tokens = clip.tokenize([prompt.replace("{}", name) for name in names])
+        self.tokens = clip.tokenize([prompt.replace("{}", group[0]) for group in phrases])
         words = len(clip.tokenizer.encode(prompt.partition("{}")[0]))
         words = min(words, int(self.tokens.argmax(1).min()) - 1) if learn_context else 0
         initial = clip.model.token_embedding(self.tokens[0, 1 : 1 + words]).detach()

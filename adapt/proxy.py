@@ -1,5 +1,7 @@
 """ProDe's proxy: CLIP's view of the target images, through a prompt that learns."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -18,7 +20,7 @@ PROMPT_LEARNING_RATE = 1e-3
 class Proxy:
     """`teacher`'s logits for rows of `job.sample`."""
 
-    def __init__(self, job: Job, teacher: Classifier) -> None:
+    def __init__(self, job: Job, teacher: Classifier, phrases: Sequence[Sequence[str]]) -> None:
         clip = teacher.backbone
         assert isinstance(clip, Clip)
         self.job, self.clip, self.bias = job, clip, teacher.head.bias.detach()
@@ -26,7 +28,7 @@ class Proxy:
         self.cached = None if job.settings.distill.augment else self.features.embeddings(job.sample)
         start = teacher.head.weight.detach() / clip.scale
         learns = job.settings.distill.prompt != "off"
-        self.text = TextClassifier(clip, job.classes.names, job.settings.clip.prompt, start, learns)
+        self.text = TextClassifier(clip, phrases, job.settings.clip.prompt, start, learns)
         self.vectors = start.clone()
 
     @property
@@ -45,7 +47,7 @@ class Proxy:
         return self.clip.scale * embeddings @ self.vectors.T + self.bias
 
     def learn_prompt(self, embeddings: Tensor, student: Tensor, batches: int = 1) -> None:
-        """Raise MI(CLIP, `student` [B, C]) by one step, as long as `batches` steps of the authors'."""
+        """Raise MI(CLIP, `student` [B, C]) by one step that stands for `batches` steps."""
         context = self.text.context
         if context.requires_grad:
             logits = self.clip.scale * embeddings @ self.text().T + self.bias

@@ -1,4 +1,4 @@
-"""Train a source model on labelled images, as ProDe's authors do: smoothed labels, a 90/10 split."""
+"""Train a source model on labelled images, with ProDe's label smoothing and 90/10 split."""
 
 from pathlib import Path
 from typing import Any

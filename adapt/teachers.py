@@ -41,7 +41,7 @@ class Panel:
 
 
 def reads_names(logits: Tensor, nameless: Tensor) -> bool:
-    """Whether CLIP tells the names apart, and prefers one to a prompt that names nothing [N]."""
+    """Whether CLIP tells the names apart, and prefers one to a prompt that names nothing."""
     varying = logits - logits.mean(1, keepdim=True)
     spread = varying.square().mean().sqrt() if len(logits) < 20 else varying.std(0).mean()
     return bool(spread > MIN_SPREAD and (logits.amax(1) - nameless).mean() > 0)
@@ -77,7 +77,7 @@ def weigh_teachers(
     ]
     weights = [min(1.0, max(0.0, value)) for value in support]
     notes += [
-        f"Source model {number} is not used as a teacher: it hardly agrees with a more credible one."
+        f"Source model {number} is no teacher: it hardly agrees with a more credible one."
         for number, weight in enumerate(weights[1:], start=1)
         if not weight
     ]
@@ -90,7 +90,7 @@ def agreement(first: Tensor, second: Tensor) -> float:
 
 
 def credibility(logits: Tensor, neighbours: Tensor) -> float:
-    """High for a teacher that is sure, gives `neighbours` [N, k] one label, and uses many classes."""
+    """High for a teacher that is sure, labels `neighbours` [N, k] alike and uses many classes."""
     labels, classes = logits.argmax(1), logits.shape[1]
     sure = _above_chance(logits.softmax(1).amax(1), classes)
     alike = (labels[neighbours] == labels[:, None]).float()

@@ -70,7 +70,7 @@ class Clip(Backbone):
         return tokens[:, : int(tokens.argmax(1).max()) + 1].to(self.compute.device)
 
     def text_trunk(self, tokens: Tensor, context: Tensor | None = None) -> Tensor:
-        """Activations [N, L, W] at the cut. A learnt `context` [M, W] replaces the first M words."""
+        """Activations [N, L, W] at the cut. A `context` [M, W] replaces the first M words."""
         x = self.model.token_embedding(tokens)
         if context is not None:
             x = torch.cat([x[:, :1], context.expand(len(x), -1, -1), x[:, 1 + len(context) :]], 1)

@@ -45,7 +45,7 @@ def _half_whiten(embeddings: Tensor) -> Tensor:
 def group_copies(points: Tensor) -> Tensor:
     """A group number [N] for each image, shared by near-copies and rising with first appearance.
 
-    A group is everything close to its first image, so that no chain of small steps joins two classes.
+    A group is what lies close to its first image, so no chain of small steps joins two classes.
     """
     groups, count = np.full(len(points), -1), 0
     for start in range(0, len(points), BLOCK):
@@ -89,7 +89,7 @@ class Graph:
         self.edges = mutual + ONE_WAY_WEIGHT * (either - mutual)
 
     def spread(self, values: Tensor, weight: float) -> Tensor:
-        """Pull each row of `values` [N, C] towards its neighbours'. An isolated image keeps its own."""
+        """Pull each row of `values` [N, C] towards its neighbours'. A lone image keeps its own."""
         own = REFERENCE_WEIGHT * (1 - weight) / weight
         total = own + self.edges.sum(1)[:, None]
         given = result = values.numpy()

@@ -11,7 +11,7 @@ class RefineSettings(Section):
     """Label refinement over a neighbour graph of the target images."""
 
     enabled: bool = True
-    """Refine the teachers' labels and estimate the class prior; otherwise use CLIP's as they are."""
+    """Refine the teachers' labels and estimate the class prior; or else take CLIP's as given."""
     backbone: str = "vit_small_patch14_dinov2.lvd142m"
     """An extra timm model whose features join the graph, or `none`."""
     neighbours: PositiveInt = 10
@@ -38,7 +38,7 @@ class FinetuneSettings(Section):
     learning_rate: PositiveFloat = 2e-3
     """Adam's peak rate."""
     gce_q: float = Field(default=0.7, ge=0, le=1)
-    """The exponent of the generalised cross-entropy on auxiliary images; 0 is plain cross-entropy."""
+    """The exponent of the generalised cross-entropy on auxiliary images; 0 is the plain one."""
     target_weight: NonNegativeFloat = 1.0
     """The weight of the loss on target images; at 0, CLIP learns from auxiliary images alone."""
     token_share: float = Field(default=0.5, gt=0, le=1)
