@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Generator
 from contextlib import contextmanager
+from typing import Any
 
 from prefect.artifacts import (
     create_markdown_artifact,
@@ -37,7 +38,7 @@ def show_sections(domain: str, sections: list[Section]) -> None:
 @contextmanager
 def showing_progress(domain: str) -> Generator[None]:
     """Keep one artifact up to date with the loop that is running."""
-    artifact = create_progress_artifact(0, artifact_key(domain, "progress"), "Starting")
+    artifact: Any = create_progress_artifact(0, artifact_key(domain, "progress"), "Starting")
     shown = time.monotonic()
 
     def show(description: str, done: int, total: int) -> None:

@@ -3,30 +3,33 @@
 import base64
 import io
 from collections.abc import Sequence
+from contextlib import suppress
 from html import escape
+
+from PIL import Image
 
 from ..core.errors import UnreadableImage, UserError
 from ..core.images import decode
 from ..core.scan import Picture
+from ..core.sources import ImageFile
 
-THUMBNAIL_SIDE = 96
+THUMBNAIL_SIDE = 64
 INK, ACCENT = "#7a8290", "#3b82c4"
 """Both can be read on a light and on a dark page."""
 
 
-def data_uri(data: bytes, kind: str = "jpeg") -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
-
-
-def thumbnail(picture: Picture) -> str:
-    """Empty if the file has changed since it was read."""
-    try:
-        image = decode(picture.read(), THUMBNAIL_SIDE)
-    except (UnreadableImage, UserError):
-        return ""
-    image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
-    image.save(buffer := io.BytesIO(), "JPEG", comment=b"")
-    return data_uri(buffer.getvalue())
+def strip(files: Sequence[Picture | ImageFile]) -> str:
+    """Thumbnails side by side in one picture, since Prefect's UI puts each on a line of its own."""
+    pitch = THUMBNAIL_SIDE + 2
+    sheet = Image.new("RGB", (pitch * len(files), THUMBNAIL_SIDE), "white")
+    for at, file in enumerate(files):
+        with suppress(UnreadableImage, UserError):  # It has changed since it was scanned.
+            image = decode(file.read(), THUMBNAIL_SIDE)
+            image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+            left, top = ((THUMBNAIL_SIDE - side) // 2 for side in image.size)
+            sheet.paste(image, (at * pitch + left, top))
+    sheet.save(buffer := io.BytesIO(), "JPEG", quality=80)
+    return _data_uri(buffer.getvalue(), "jpeg")
 
 
 def line_chart(title: str, values: Sequence[float]) -> str:
@@ -76,4 +79,8 @@ def _svg(width: int, height: int, shapes: Sequence[str]) -> str:
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" fill="{INK}" '
         f'font-family="sans-serif" font-size="12">{"".join(shapes)}</svg>'
     )
-    return data_uri(svg.encode(), "svg+xml")
+    return _data_uri(svg.encode(), "svg+xml")
+
+
+def _data_uri(data: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"

@@ -65,7 +65,7 @@ def check_nodes(nodes: list[Any], inputs: Sequence[str | Path], outputs: Sequenc
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    probe, api = ray.remote(num_cpus=0)(_probe()), get_current_settings().api.url
+    probe, api = ray.remote(num_cpus=0)(_probe()), str(get_current_settings().api.url)
     with ExitStack() as stack:
         places = {str(path): str(path) for path in inputs}
         for path in outputs:

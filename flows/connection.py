@@ -104,7 +104,7 @@ def users_server() -> str | None:
         with temporary_settings({"client.max_retries": 0}), get_client(sync_client=True) as client:
             client.hello()
     except Exception as error:
-        cause = (str(error) or type(error).__name__).splitlines()[0]
+        cause = (str(error) or type(error).__name__).splitlines()[0].partition(" for url")[0]
         raise UserError(
             f"The Prefect server at {url} cannot be used ({cause}): start it, check "
             "PREFECT_API_AUTH_STRING, or unset PREFECT_API_URL."

@@ -81,7 +81,7 @@ def run_domain(config: Config, name: str, overrides: dict[str, Any], **options: 
         log.info("%s", run_dag(Run(request)).render())
 
 
-domain_task = task(run_domain, name="domain", task_run_name="{name}")
+domain_task = task(name="domain", task_run_name="{name}")(run_domain)
 
 
 def _run_domains(

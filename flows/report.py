@@ -11,7 +11,8 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from .charts import bar_chart, data_uri, line_chart, printable, thumbnail
+from ..core.sources import ImageFile
+from .charts import bar_chart, line_chart, printable, strip
 from .result import Result
 
 THIN = 5
@@ -19,7 +20,7 @@ THIN = 5
 ROWS_SHOWN = 40
 """Longer tables are folded after this many rows."""
 MAX_SKIPPED = 200
-LEAST_CONFIDENT = 16
+LEAST_CONFIDENT = 18
 STEP_NAMES = {"t2t": "T2T", "gmm": "GMM"}
 
 
@@ -36,16 +37,17 @@ def build_sections(result: Result) -> list[Section]:
     retrieval = result.summary("build-aux")
     wanted = [
         ("summary", "Summary", {"record": result.record, "changes": result.changes}),
-        ("predictions", "Predictions", _predictions(result)),
         ("gallery", "Retrieved images", retrieval),
+        ("predictions", "Predictions", _predictions(result)),
         ("rejected", "What each filter rejected", retrieval),
         ("funnel", "Retrieval funnel", retrieval and _funnel(retrieval)),
         ("curves", "Training curves", _curves(result)),
         ("run", "Stages and files", {"record": result.record, "limit": MAX_SKIPPED}),
     ]
 
-    def picture(name: str) -> str:
-        return data_uri((result.fresh["build-aux"].folder / name).read_bytes())
+    def picture(thumbnails: list[dict[str, str]]) -> str:
+        folder = result.fresh["build-aux"].folder
+        return strip([ImageFile(one["file"], folder / one["file"]) for one in thumbnails])
 
     return [
         Section(key, title, _render(f"{key}.html", picture=picture, **context))
@@ -92,7 +94,7 @@ def _predictions(result: Result) -> dict[str, Any]:
         "histograms": [bar_chart(part, ranked[0][1]) for part in parts],
         "classes": len(ranked),
         "doubtful": [
-            (row, thumbnail(pictures[row.path])) for row in doubtful if row.path in pictures
+            (row, strip([pictures[row.path]])) for row in doubtful if row.path in pictures
         ],
     }
 

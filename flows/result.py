@@ -34,7 +34,7 @@ class Outcome:
         record, skipped = self.record, self.record["skipped"]
         lines = [*record["notes"], *self.changes.sentences()]
         if skipped:
-            lines.append(f"Skipped {len(skipped):,} unreadable files; run.json lists them all:")
+            lines.append(f"Unreadable files skipped: {len(skipped):,}. run.json lists them all.")
             lines += [f"  {name}: {reason}" for name, reason in list(skipped.items())[:5]]
         if record["stale"]:
             lines.append(f"Left from an earlier run, and now stale: {', '.join(record['stale'])}.")

@@ -8,6 +8,8 @@ from collections.abc import Callable, Generator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from ..adapt.importing import import_source_model
+from ..adapt.model_store import model_fingerprint
 from ..core.job import Job
 from ..core.scan import scan_images
 from ..core.storage import key_of
@@ -24,8 +26,6 @@ class Run:
     """Not a dataclass, so that Prefect hands it from task to task without copying every image."""
 
     def __init__(self, request: Request) -> None:
-        from ..adapt.model_store import model_fingerprint
-
         self.request, self.settings = request, request.settings
         self.output = OutputFolder(request.out)
         self.job = _read_inputs(request)
@@ -106,8 +106,6 @@ def _given(name: str, made: Made) -> str:
 def _read_inputs(request: Request) -> Job:
     target, classes, folders = scan_images(request.images), request.classes, []
     for given in request.source_models:
-        from ..adapt.importing import import_source_model
-
         folder, classes = import_source_model(given, classes, request.settings)
         folders.append(folder)
     assert classes is not None

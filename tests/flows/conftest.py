@@ -52,6 +52,7 @@ class StandIns:
     def __init__(self, project):
         self.project, self.out = project, project / "out"
         self.calls, self.fail_in, self.label, self.retrieved = [], None, "red", 10
+        self.classes, self.galleries = CLASSES, []
 
     def run(self, until="distill", settings=None, **options):
         self.calls.clear()
@@ -59,11 +60,15 @@ class StandIns:
         return api.run(self.project / "images", CLASSES, until=until, settings=settings, **options)
 
     def build_auxiliary(self, job, index, out):
-        kept = {"red": [str(number) for number in range(self.retrieved)], "green": []}
+        kept = {label: [] for label in self.classes}
+        kept[self.classes[0]] = [str(number) for number in range(self.retrieved)]
+        (out / "thumbnails").mkdir(exist_ok=True)
+        Image.new("RGB", (96, 96), "red").save(out / "thumbnails/a.jpg")
         funnel = {label: {"0.1": {"t2t": 20, "kept": len(ids)}} for label, ids in kept.items()}
         summary = {"alphas": ["0.1"], "steps": ["t2t", "kept"], "funnel": funnel, "kept": kept}
         summary |= {"images": self.retrieved, "candidates": 20, "download_failures": {}}
-        self._write("build-aux", out, "auxiliary/alpha-0.1/0.tar", kept, galleries=[], **summary)
+        summary["galleries"] = self.galleries
+        self._write("build-aux", out, "auxiliary/alpha-0.1/0.tar", kept, **summary)
 
     def label_target(self, job, auxiliary, out):
         self._write("label", out, "labels.json", job.settings.seed, notes=["A note."])

@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import pytest
 
 from domainbridge.api import UserError
@@ -40,3 +43,10 @@ def test_paths_start_from_the_file_and_settings_are_layered(tmp_path):
 def test_mistakes_are_named(tmp_path, text, said):
     with pytest.raises(UserError, match=said):
         load(tmp_path, text)
+
+
+def test_the_manuals_example_loads(tmp_path):
+    manual = (Path(__file__).parents[2] / "docs/operating.md").read_text()
+    config = load(tmp_path, re.search(r"```toml\n(.*?)```", manual, re.DOTALL)[1])
+    settings = config.request("sketch", {}).settings
+    assert (settings.clip.prompt, settings.retrieval.per_class) == ("a sketch of a {}.", 50)

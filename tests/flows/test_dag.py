@@ -2,16 +2,20 @@
 
 import csv
 import json
+import re
 import shutil
 import signal
 import subprocess
 import sys
 import time
+from functools import partial
+from pathlib import Path
 
 import psutil
 import pytest
 
 from domainbridge.api.cli import main
+from domainbridge.core.settings import resolve_settings
 
 CLASSES = "red,green,deep_blue"
 LAUNCH = """
@@ -119,6 +123,19 @@ def test_the_other_commands_work_on_a_finished_run(finished, sets, capsys):
     assert "green 4  (" in capsys.readouterr().out
     succeed("sample", finished / "out", "-n", "5", "--out", finished / "sheet.csv")
     assert len((finished / "sheet.csv").read_text().splitlines()) == 6
+
+
+def test_the_manuals_python_runs(project, quick, monkeypatch, paint):
+    manual = (Path(__file__).parents[2] / "docs/reference.md").read_text()
+    monkeypatch.chdir(project)
+    monkeypatch.setattr(
+        "domainbridge.api.arguments.resolve_settings", partial(resolve_settings, quick)
+    )
+    paint(project / "labelled", per_class=8)
+    (project / "classes.txt").write_text(CLASSES.replace(",", "\n"))
+    for example in re.findall(r"```python\n(.*?)```", manual, re.DOTALL):
+        exec(example, {})
+    assert "custom" in (project / "out/report.html").read_text()
 
 
 @pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGKILL])
