@@ -13,6 +13,7 @@ import time
 from collections.abc import Generator
 from contextlib import contextmanager
 from functools import cache
+from urllib.request import getproxies_environment
 
 from ..core.errors import UserError
 from ..core.storage import home
@@ -118,6 +119,7 @@ def using(server: OwnServer) -> Generator[None]:
     from prefect.settings import temporary_settings
 
     server.wait_until_ready()
+    _bypass_proxy()
     updates = {
         "api.url": server.url,
         "api.auth_string": server.password,
@@ -151,6 +153,13 @@ def _start_embedded() -> OwnServer:
     server = OwnServer()
     atexit.register(server.stop)
     return server
+
+
+def _bypass_proxy() -> None:
+    """Prefect's client would ask the user's web proxy for 127.0.0.1."""
+    proxies = getproxies_environment()
+    if proxies and proxies.get("no") != "*" and "127.0.0.1" not in proxies.get("no", ""):
+        os.environ["no_proxy"] = ",".join(filter(None, [proxies.get("no"), "127.0.0.1"]))
 
 
 def _claim_port(port: int) -> int:

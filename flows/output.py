@@ -77,8 +77,9 @@ class OutputFolder:
             raise UserError(f"{nearest} is not a folder: choose another output folder.")
         if not os.access(nearest, os.W_OK):
             raise UserError(f"{nearest} is not writable: choose another output folder.")
+        known = self.versions()
         for entry in ENTRIES:
-            ours = any(part_of(version.files, entry) for version in self.versions())
+            ours = any(part_of(version.files, entry) for version in known)
             if not ours and any(files_under(self.path / entry)):
                 raise UserError(
                     f"{self.path / entry} is in the way, and no run wrote it: move it, or choose "
@@ -155,7 +156,8 @@ class OutputFolder:
     def install(self, version: Version) -> None:
         """Make the folder show `version`. Each file or folder is replaced in one step."""
         self._sweep()
-        entries = [entry for entry in ENTRIES if not self._shows(version, entry)]
+        known = self.versions()
+        entries = [entry for entry in ENTRIES if not self._shows(version, entry, known)]
         building, swap = self.hidden / "building", self.hidden / "swap"
         discard(building)
         (building / "old").mkdir(parents=True)
@@ -182,8 +184,8 @@ class OutputFolder:
                 self.install(before)
             raise
 
-    def _shows(self, version: Version, entry: str) -> bool:
-        wanted, known = part_of(version.files, entry), self.versions()
+    def _shows(self, version: Version, entry: str, known: list[Version]) -> bool:
+        wanted = part_of(version.files, entry)
         extra = (file for file in files_under(self.path / entry) if self._name(file) not in wanted)
         return intact(self.path, wanted) and not any(
             _wrote(known, file, self._name(file)) for file in extra

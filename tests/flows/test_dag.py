@@ -2,9 +2,11 @@
 
 import csv
 import json
+import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -14,6 +16,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from domainbridge import api
 from domainbridge.api.cli import main
 from domainbridge.core.settings import resolve_settings
 
@@ -86,7 +89,11 @@ def test_a_repeat_imports_no_torch_and_writes_nothing(finished, command):
         return {path: path.stat().st_mtime_ns for path in finished.glob("out/[!.]*")}
 
     before = stamps()
-    said = subprocess.check_output([sys.executable, "-c", LAUNCH, *command(finished)], text=True)
+    with socket.socket() as closed:  # A web proxy that is down must not matter.
+        closed.bind(("127.0.0.1", 0))
+        proxy = {"http_proxy": f"http://127.0.0.1:{closed.getsockname()[1]}", "no_proxy": "other"}
+        arguments = [sys.executable, "-c", LAUNCH, *command(finished)]
+        said = subprocess.check_output(arguments, text=True, env=os.environ | proxy)
     assert "Up to date" in said and said.endswith("imported: prefect\n")
     assert stamps() == before
 
@@ -103,6 +110,25 @@ def test_names_and_unreadable_files_do_not_affect_predictions(
     first, second = rows(finished / "out/predictions.csv"), rows(tmp_path / "out/predictions.csv")
     for number, original in enumerate(originals):
         assert second[f"{number}.png"] == first[f"{original.parent.name}/{original.name}"]
+
+
+def test_re_retrieval_equals_retrieval_from_scratch(project, quick, paint, monkeypatch):
+    def shards(out):
+        options = {"pool": project / "pool", "out": project / out, "settings": quick}
+        api.build_aux(project / "images", CLASSES, **options)
+        return {p.parent.name: p.read_bytes() for p in project.glob(f"{out}/auxiliary/*/*.tar")}
+
+    (project / "pool/green").rename(project / "late")
+    first = shards("kept-current")
+    (project / "late").rename(project / "pool/green")
+    (project / "pool/red/0.png").unlink()
+    (project / "pool/red/1.txt").write_text("deep blue after all")
+    (project / "images/red/red-0-0.png").unlink()
+    shutil.copy(project / "pool/deep_blue/2.png", project / "images/red/red-0-1.png")
+    paint(project / "images", per_class=1, seed=4)
+    updated = shards("kept-current")
+    monkeypatch.setenv("DOMAINBRIDGE_HOME", str(project / "new-home"))
+    assert first != updated == shards("from-scratch")
 
 
 def test_a_source_model_brings_its_classes_and_no_pool_is_needed(finished, sets, tmp_path, capsys):
