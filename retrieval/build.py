@@ -9,6 +9,7 @@ from typing import Any
 from ..core.clip import Clip, load_clip
 from ..core.job import Job
 from ..core.progress import track
+from ..index.manifest import read_manifest
 from ..index.search import Hit
 from .candidates import (
     Arrivals,
@@ -21,10 +22,13 @@ from .candidates import (
 )
 from .cascade import Funnel, cascade, finish
 from .queries import Queries, make_queries
+from .relevance import relevance_filter
 from .shards import AuxiliarySet, write_auxiliary
 from .summary import write_summary
 
 log = logging.getLogger(__name__)
+
+DUPLICATE_SPARES = 1.2
 
 
 def build_auxiliary(job: Job, index: Path, out: Path) -> None:
@@ -37,7 +41,8 @@ def build_auxiliary(job: Job, index: Path, out: Path) -> None:
         rmtree(out / left_by_a_crash, ignore_errors=True)
     for alpha in queries.stylised:
         _write_set(job, queries, alpha, funnels, out / "auxiliary")
-    summary = write_summary(job, queries, funnels, k, arrivals.failures, out)
+    notes = read_manifest(index).notes
+    summary = write_summary(job, queries, funnels, k, arrivals.failures, notes, out)
     log.info("Kept %d of %d candidate images.", summary["images"], summary["candidates"])
 
 
@@ -46,20 +51,24 @@ def _retrieve(
 ) -> tuple[list[Funnel], Arrivals]:
     """Filter first and fetch the survivors if the pool publishes embeddings; else the reverse."""
     if published := published_candidates(hits):
-        funnels = _filter(job, queries, published)
+        funnels = _filter(job, clip, queries, published)
         wanted = [hit for funnel in funnels for hit in _worth_fetching(job, funnel)]
         arrivals = fetch_images(job, wanted, clip)
     else:
         arrivals = fetch_images(job, [hit for row in hits for hit in row], clip)
-        funnels = _filter(job, queries, [arrivals.candidates(row) for row in hits])
+        funnels = _filter(job, clip, queries, [arrivals.candidates(row) for row in hits])
     for funnel in funnels:
         finish(job, queries, funnel, arrivals.candidates(_worth_fetching(job, funnel)))
     return funnels, arrivals
 
 
-def _filter(job: Job, queries: Queries, candidates: Sequence[list[Candidate]]) -> list[Funnel]:
+def _filter(
+    job: Job, clip: Clip, queries: Queries, candidates: Sequence[list[Candidate]]
+) -> list[Funnel]:
+    checked = job.settings.retrieval.relevance_filter
+    relevant = relevance_filter(candidates, job.classes, clip) if checked else None
     return [
-        cascade(job, queries, row, label, alpha)
+        cascade(job, queries, row, relevant[label] if relevant else None, label, alpha)
         for label, row in track(enumerate(candidates), "Filtering candidates", len(candidates))
         for alpha in queries.stylised
     ]
@@ -70,7 +79,7 @@ def _worth_fetching(job: Job, funnel: Funnel) -> list[Hit]:
     hits = [candidate.hit for candidate in funnel.survivors]
     if job.filters or any(candidate.picture for candidate in funnel.survivors):
         return hits
-    return hits[: with_spares(round(1.2 * job.settings.retrieval.per_class), hits)]
+    return hits[: with_spares(round(DUPLICATE_SPARES * job.settings.retrieval.per_class), hits)]
 
 
 def _write_set(

@@ -17,8 +17,7 @@ from ..core.images import decode
 from ..core.job import Job
 from ..core.scan import Picture, scan_files
 from ..core.sources import ImageFile
-from ..core.storage import read_json
-from ..index.rows import open_rows
+from ..index.manifest import read_manifest
 from ..index.search import Hit, search_index
 from .download import fetch
 
@@ -60,7 +59,7 @@ def embeddings_of(candidates: Sequence[Candidate]) -> Tensor:
 def choose_k(job: Job, index: Path) -> int:
     """K grows with the pool: each candidate costs an embedding, and a small pool has few hits."""
     chosen = job.settings.retrieval
-    affordable = round(POOL_SHARE * _count_rows(index) / len(job.classes))
+    affordable = round(POOL_SHARE * read_manifest(index).rows / len(job.classes))
     return chosen.k or min(10 * chosen.per_class, max(MIN_K, affordable))
 
 
@@ -77,7 +76,7 @@ def t2t_retrieval(job: Job, index: Path, k: int, clip: Clip) -> list[list[Hit]]:
 
 def with_spares(count: int, hits: Sequence[Hit]) -> int:
     """How many of `hits` to ask for so that about `count` arrive."""
-    return count if all(hit.file for hit in hits) else round(count * OVER_FETCH)
+    return round(count * OVER_FETCH) if any(hit.url for hit in hits) else count
 
 
 def published_candidates(hits: Sequence[Sequence[Hit]]) -> list[list[Candidate]] | None:
@@ -133,8 +132,3 @@ def _best_first(lists: Sequence[Sequence[Hit]]) -> list[Hit]:
     for hit in sorted((hit for hits in lists for hit in hits), key=lambda hit: -hit.score):
         best.setdefault(hit.id, hit)
     return list(best.values())
-
-
-def _count_rows(index: Path) -> int:
-    parts = read_json(index / "index.json")["parts"]
-    return sum(open_rows(index.parent / f"{key}.arrow").num_rows for key, _ in parts)

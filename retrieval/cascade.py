@@ -42,9 +42,14 @@ class Funnel:
 
 
 def cascade(
-    job: Job, queries: Queries, candidates: Sequence[Candidate], label: int, alpha: float
+    job: Job,
+    queries: Queries,
+    candidates: Sequence[Candidate],
+    relevant: set[str] | None,
+    label: int,
+    alpha: float,
 ) -> Funnel:
-    """Lines 2 to 7, which need only embeddings, with our relevance filter before the GMM."""
+    """Lines 2 to 7, which need only embeddings, keeping to the `relevant` ids unless None."""
     chosen, stylised = job.settings.retrieval, queries.stylised[alpha]
     funnel = Funnel(
         label, alpha, {"t2t": _ranked(candidates, stylised[label], chosen.style_filter)}
@@ -55,11 +60,9 @@ def cascade(
         chosen.concept_filter,
         lambda x: filters.concept_matching_filter(x, stylised, label, queries.scale, chosen.gamma),
     )
-    funnel.apply(
-        "relevance",
-        chosen.relevance_filter,
-        lambda x: filters.relevance_filter(x, queries.named[label], queries.unnamed),
-    )
+    funnel.left["relevance"] = [
+        one for one in funnel.survivors if relevant is None or one.hit.id in relevant
+    ]
     funnel.apply(
         "gmm",
         chosen.gmm_filter and alpha == min(chosen.alphas),

@@ -1,4 +1,4 @@
-"""The filters of PDB's Algorithm 1, and ours. Each takes unit image embeddings [N, D] of one
+"""The filters of PDB's Algorithm 1. Each takes unit image embeddings [N, D] of one
 class's candidates and returns a mask [N] of those to keep.
 
 The paper's Eqs. 4 and 6 are not in its supplement, so the formulas here are our stand-ins.
@@ -12,9 +12,8 @@ from sklearn.mixture import GaussianMixture
 from torch import Tensor
 
 STYLE_SHARE = 2 / 3
-MIN_RELEVANCE = 0.025
 MIN_TEXTNESS = 0.005
-"""Both are differences of cosines, chosen on OpenAI's ViT-B/32."""
+"""A difference of cosines, chosen on OpenAI's ViT-B/32."""
 DUPLICATE = 0.96
 """The cosine that a rescaled and recompressed copy usually keeps with its original."""
 
@@ -44,14 +43,6 @@ def concept_matching_filter(
 ) -> Tensor:
     """Line 3: δ_j > γ, where δ is the softmax over all stylised queries at CLIP's temperature."""
     return (scale * images @ queries.T).softmax(1)[:, label] > gamma
-
-
-def relevance_filter(images: Tensor, named: Tensor, unnamed: Tensor) -> Tensor:
-    """Ours: prompts must fit an image clearly better with the class's name than with "thing".
-
-    A softmax over the task's classes gives every image to one of them, however unrelated it is.
-    """
-    return images @ (named - unnamed) > MIN_RELEVANCE
 
 
 def gmm_filter(images: Tensor, text_direction: Tensor) -> Tensor:

@@ -10,9 +10,6 @@ from ..core.job import Job
 from ..core.survey import refined_zero_shot
 from .filters import class_styles, stylised_queries
 
-MEDIA = ("a photo of a {}.", "a drawing of a {}.", "an icon of a {}.", "an image of {}.")
-"""Several media, so that the relevance filter leaves style to the style filter."""
-ANYTHING = ("thing", "object")
 ONLY_TEXT = (
     "an image of only text.",
     "a word.",
@@ -33,9 +30,6 @@ class Queries:
     guesses: Tensor
     stylised: dict[float, Tensor]
     """Q [C, D] at each α, rising."""
-    named: Tensor
-    """Each class [C, D] in all of `MEDIA`; `unnamed` [D] is the same for any thing."""
-    unnamed: Tensor
     text_direction: Tensor
     scale: float
 
@@ -46,13 +40,10 @@ def make_queries(job: Job, clip: Clip) -> Queries:
     texts = clip.class_vectors(job.classes.phrases, [job.settings.clip.prompt])
     styles = class_styles(target, probabilities)
     alphas = sorted(job.settings.retrieval.alphas)
-    in_media = clip.class_vectors([*job.classes.phrases, ANYTHING], MEDIA)
     return Queries(
         target=target,
         guesses=probabilities.argmax(1),
         stylised={alpha: stylised_queries(texts, styles, alpha) for alpha in alphas},
-        named=in_media[:-1],
-        unnamed=in_media[-1],
         text_direction=text_direction(clip),
         scale=clip.scale,
     )

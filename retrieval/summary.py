@@ -52,6 +52,7 @@ def write_summary(
     funnels: Sequence[Funnel],
     k: int,
     failures: dict[str, int],
+    notes: Sequence[str],
     out: Path,
 ) -> dict[str, Any]:
     by_class: dict[str, list[Funnel]] = {label: [] for label in job.classes.labels}
@@ -73,7 +74,7 @@ def write_summary(
         .round(decimals=6)
         .tolist(),
         "download_failures": failures,
-        "notes": _notes(kept),
+        "notes": [*notes, *_notes(kept)],
         "galleries": [
             _gallery(job, queries, group, out)
             for group in _spread(list(by_class.values()), GALLERIES)
@@ -94,7 +95,10 @@ def _counts(funnels: Sequence[Funnel]) -> dict[str, dict[str, int]]:
 def _notes(kept: dict[str, list[str]]) -> list[str]:
     thin = [label for label, ids in kept.items() if len(ids) < THIN]
     if not any(kept.values()):
-        return ["The pool has nothing for these classes: the run learns from the target alone."]
+        return [
+            "No auxiliary image was kept, so the run learns from the target alone: the pool has "
+            "nothing for these classes, or its captions do not belong to its images."
+        ]
     if not thin:
         return []
     names = ", ".join(thin[:8]) + (f" and {len(thin) - 8} more" if len(thin) > 8 else "")
