@@ -14,11 +14,14 @@ from ..core.scan import Picture
 from ..core.settings.learning import DistillSettings
 from .classifier import Classifier
 from .heads import ResidualHead
-from .training import Trainer, make_optimizer, shuffled_batches
+from .training import Trainer, inverse_decay, shuffled_batches
 
 
 class Learner:
-    """Trains `model` on `pictures`, whose `labels` [N] only serve to centre the head."""
+    """Trains `model` on `pictures`, with the optimiser of ProDe's code.
+
+    `labels` [N] only serve to centre the head.
+    """
 
     def __init__(
         self,
@@ -41,9 +44,9 @@ class Learner:
             {"params": tail, "lr": settings.body_learning_rate},
         ]
         state = {"change": self.head.change, **(body.state_dict() if tail else {})}
-        optimizer, schedule = make_optimizer(settings.optimizer, groups)
+        optimizer = torch.optim.SGD(groups, momentum=0.9, nesterov=True, weight_decay=1e-3)
         self.trainer = Trainer(
-            optimizer, schedule, state | (extra_state or {}), body.compute, folder
+            optimizer, inverse_decay, state | (extra_state or {}), body.compute, folder
         )
 
     def epoch_count(self, images: int) -> int:

@@ -16,6 +16,7 @@ MAX_SOURCE_MARGIN = 5.5
 """The lead of the top logit that label smoothing leaves; a bolder model is scaled down to it."""
 NO_SUPPORT, FULL_SUPPORT = 0.2, 0.5
 """The agreement with the leading teacher at which another starts to count, and counts fully."""
+MANY_CLASSES = 6
 MIN_SPREAD = 0.35
 """CLIP's logits vary less than this when the names are alike to it, as serial numbers are."""
 
@@ -50,7 +51,7 @@ def reads_names(logits: Tensor, nameless: Tensor) -> bool:
 def weigh_teachers(
     clip: Tensor, readable: bool, sources: Sequence[Tensor], points: Tensor
 ) -> Panel:
-    """The most credible teacher leads, and each other counts as far as it agrees with the leader."""
+    """The most credible teacher leads, and the others count as far as they agree with it."""
     notes = []
     if not readable:
         notes.append(
@@ -66,7 +67,8 @@ def weigh_teachers(
         credible[0] = -1.0
     for number, logits in enumerate(sources, start=1):
         if readable and looks_reordered(logits, clip):
-            credible[number] = -1.0
+            # CLIP can mix up a few names consistently; that it does so with many is not credible.
+            credible[number if clip.shape[1] >= MANY_CLASSES else 0] = -1.0
             notes.append(
                 f"Source model {number} groups the images as CLIP does, but under other labels: "
                 "check the order of its classes."

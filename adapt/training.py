@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -27,16 +26,6 @@ def warm_cosine(progress: float) -> float:
 def inverse_decay(progress: float) -> float:
     """The schedule of ProDe's code."""
     return (1 + 10 * progress) ** -0.75
-
-
-def make_optimizer(
-    kind: str, groups: list[dict[str, Any]]
-) -> tuple[torch.optim.Optimizer, Schedule]:
-    if kind == "sgd":
-        return torch.optim.SGD(
-            groups, momentum=0.9, nesterov=True, weight_decay=1e-3
-        ), inverse_decay
-    return torch.optim.Adam(groups), warm_cosine
 
 
 def shuffled_batches(rows: Tensor, count: int, random: np.random.Generator) -> Sequence[Tensor]:

@@ -6,14 +6,12 @@ from typing import Any
 import open_clip
 import torch
 import torch.nn.functional as F
-from open_clip.transformer import ResidualAttentionBlock, VisionTransformer
 from torch import Tensor
 
 from .backbone import Backbone, weights_key
 from .clip_blocks import SplitAttention, run_block
-from .clip_weights import ClipWeights, find_weights
+from .clip_weights import ClipWeights, empty_clip, find_weights
 from .compute import Compute
-from .errors import UserError
 from .settings import Settings
 from .shelf import Shelf
 from .storage import key_of
@@ -66,7 +64,7 @@ class Clip(Backbone):
 
     def tokenize(self, texts: Sequence[str]) -> Tensor:
         """Token ids [N, L], padded only to the longest text: the tower is causal."""
-        tokens = self.tokenizer([text[:MAX_TEXT_CHARACTERS] for text in texts])
+        tokens: Any = self.tokenizer([text[:MAX_TEXT_CHARACTERS] for text in texts])
         return tokens[:, : int(tokens.argmax(1).max()) + 1].to(self.compute.device)
 
     def text_trunk(self, tokens: Tensor, context: Tensor | None = None) -> Tensor:
@@ -136,16 +134,7 @@ def _project(x: Tensor, projection: Tensor) -> Tensor:
 
 def _build(weights: ClipWeights, compute: Compute) -> open_clip.CLIP:
     """Load the weights straight into their final type, skipping random initialisation."""
-    try:
-        with torch.device("meta"):
-            model: Any = open_clip.CLIP(**weights.model_cfg)
-    except (TypeError, ValueError):
-        model = None
-    if model is None or not _is_plain_vit(model):
-        raise UserError(
-            "clip.model must be a CLIP with open_clip's own ViT and causal text tower, such as "
-            "ViT-B-32, ViT-B-16 or ViT-L-14."
-        )
+    model = empty_clip(weights.model_cfg)
     blocks = [*model.visual.transformer.resblocks, *model.transformer.resblocks]
     for block in blocks:
         block.attn.to(compute.dtype)
@@ -155,17 +144,3 @@ def _build(weights: ClipWeights, compute: Compute) -> open_clip.CLIP:
         block.attn = SplitAttention(block.attn)
     compute.place_frozen(model)
     return model
-
-
-def _is_plain_vit(model: Any) -> bool:
-    visual = model.visual
-    return (
-        isinstance(visual, VisionTransformer)
-        and visual.attn_pool is None
-        and visual.pool_type == "tok"
-        and model.text_pool_type == "argmax"
-        and model.attn_mask is not None
-        and isinstance(model.text_projection, Tensor)
-        and isinstance(visual.transformer.resblocks[0], ResidualAttentionBlock)
-        and isinstance(model.transformer.resblocks[0], ResidualAttentionBlock)
-    )

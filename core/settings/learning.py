@@ -56,16 +56,14 @@ class DistillSettings(Section):
     """Distil a student."""
     epochs: PositiveInt = 15
     """Passes over the target images."""
-    min_steps: int = Field(default=200, ge=0)
+    min_steps: int = Field(default=500, ge=0)
     """A small folder gets more epochs, to reach this many steps."""
     batch_size: int = Field(default=64, ge=2)
     """Images in a step."""
-    optimizer: Literal["adam", "sgd"] = "adam"
-    """`sgd` is the authors': Nesterov momentum 0.9, weight decay 0.001 and their decaying rate."""
-    learning_rate: PositiveFloat = 3e-3
-    """The head's peak rate."""
-    body_learning_rate: PositiveFloat = 1e-4
-    """The peak rate of the blocks that `student.depth` trains."""
+    learning_rate: PositiveFloat = 0.3
+    """SGD's starting rate for the head."""
+    body_learning_rate: PositiveFloat = 1e-3
+    """The starting rate of the blocks that `student.depth` trains."""
     centre: bool = True
     """Let the head learn only from how images differ, so that it leaves absent classes alone."""
     student_weight: NonNegativeFloat = 0.1
@@ -95,8 +93,8 @@ class SourceSettings(Section):
 
     epochs: PositiveInt = 20
     """Passes over the labelled images."""
-    learning_rate: PositiveFloat = 3e-3
-    """The head's peak rate. The optimizer, batch size and body rate are `distill`'s."""
+    learning_rate: PositiveFloat = 0.02
+    """SGD's starting rate for the head. The other settings of training are `distill`'s."""
     smoothing: float = Field(default=0.1, ge=0, lt=1)
     """Label smoothing."""
     validation: float = Field(default=0.1, ge=0, le=0.5)
