@@ -122,18 +122,17 @@ def files_key(files: Iterable[Path]) -> str:
 def _describe_clip(clip: Any, folder: Path) -> dict[str, Any]:
     from ..core.clip_weights import CONFIG_FILE
 
-    origin = asdict(clip.weights) | {"checkpoint": str(clip.weights.checkpoint)}
-    return {"kind": "clip", "origin": None if (folder / CONFIG_FILE).exists() else origin}
+    is_merged = (folder / CONFIG_FILE).exists()
+    return {"kind": "clip", "origin": None if is_merged else clip.weights.origin}
 
 
 def _load_clip(folder: Path, record: dict[str, Any], settings: Settings) -> Backbone:
     from ..core.clip import Clip
-    from ..core.clip_weights import CONFIG_FILE, ClipWeights, find_weights
+    from ..core.clip_weights import CONFIG_FILE, find_weights
     from ..core.compute import Compute
 
-    origin = record["origin"]
-    if origin is None or (folder / CONFIG_FILE).exists():
-        weights = find_weights(f"local-dir:{folder}", "")
-    else:
-        weights = ClipWeights(**origin | {"checkpoint": Path(origin["checkpoint"])})
+    is_merged = record["origin"] is None or (folder / CONFIG_FILE).exists()
+    weights = (
+        find_weights(f"local-dir:{folder}", "") if is_merged else find_weights(*record["origin"])
+    )
     return Clip(weights, Compute.choose(settings), record["depth"])
