@@ -9,9 +9,6 @@ from ..core.backbone import Backbone
 from ..core.features import Features
 from ..core.scan import Picture
 
-UNKNOWN = "unknown"
-"""The label of an open-set model's extra outputs, of which there may be several."""
-
 
 class Classifier(nn.Module):
     """The head is always float32. For CLIP, its rows are the class vectors times the scale."""

@@ -14,7 +14,7 @@ from ..core.backbone import Backbone
 from ..core.classes import UNKNOWN, Classes
 from ..core.clip import load_clip
 from ..core.errors import UnreadableImage, UserError
-from ..core.images import _to_rgb, decode
+from ..core.images import decode, to_rgb
 from ..core.settings import Settings
 from ..core.storage import key_of, replacing
 from .consensus import Evidence, find_consensus
@@ -106,7 +106,7 @@ class StreamAdapter:
 
 def _open(item: Input) -> Image.Image:
     if isinstance(item, Image.Image):
-        return _to_rgb(ImageOps.exif_transpose(item))
+        return to_rgb(ImageOps.exif_transpose(item))
     try:
         return decode(item if isinstance(item, bytes) else Path(item).read_bytes())
     except (UnreadableImage, OSError) as error:

@@ -32,7 +32,7 @@ def decode(data: bytes, min_side: int = DECODE_SIDE) -> Image.Image:
         image.load()
         with suppress(Exception):  # Broken EXIF is no reason to lose the picture.
             ImageOps.exif_transpose(image, in_place=True)
-        return _to_rgb(image)
+        return to_rgb(image)
     except Image.UnidentifiedImageError as error:
         raise UnreadableImage("not an image" if data else "empty file") from error
     except Image.DecompressionBombError as error:
@@ -50,7 +50,7 @@ def holds_image(path: Path) -> bool:
     return False
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
+def to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):
         image = _to_8_bits(image)
     if image.has_transparency_data:
