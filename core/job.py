@@ -27,5 +27,5 @@ class Job:
 
     @property
     def sample(self) -> list[Picture]:
-        """The target images to learn from. Digests are as good as random, so this is a fair draw."""
+        """The target images to learn from. Digests are as good as random: a fair draw."""
         return self.target.distinct[: self.settings.max_images]

@@ -7,7 +7,7 @@ import pytest
 import timm
 import torch
 
-from domainbridge.adapt.classifier import UNKNOWN, linear_head
+from domainbridge.adapt.classifier import linear_head
 from domainbridge.adapt.model_store import (
     load_classifier,
     model_fingerprint,
@@ -15,7 +15,7 @@ from domainbridge.adapt.model_store import (
     save_classifier,
     zero_shot,
 )
-from domainbridge.core.classes import Classes
+from domainbridge.core.classes import UNKNOWN, Classes
 from domainbridge.core.errors import UserError
 from domainbridge.core.scan import scan_images
 from domainbridge.core.settings import resolve_settings
