@@ -10,7 +10,7 @@ from pathlib import Path
 from ..core.errors import UserError
 from ..core.progress import track
 from ..core.settings import Settings
-from ..core.storage import key_of, write_json
+from ..core.storage import key_of
 from .encoder import Encoder, release_encoder
 from .files import is_remote, locate, reading
 from .manifest import MANIFEST, IndexedPart, Manifest, Method, read_manifest, write_manifest
@@ -35,9 +35,6 @@ def build_index(pool: str, settings: Settings) -> Path:
                 manifest = _assemble(found, store, settings)
             finally:
                 release_encoder()
-            write_json(
-                index / "index.json", {"parts": [[p.table[:-6], ""] for p in manifest.parts]}
-            )
             write_manifest(index, manifest)
         (index / MANIFEST).touch()
         _prune(store)
@@ -64,7 +61,8 @@ def drop_index(pool: str) -> None:
 def _index_folder(pool: Pool, settings: Settings) -> Path:
     encoder = asdict(Encoder.choose(settings))
     choices = settings.index.model_dump(exclude={"shortlist", "memory_gb"})
-    return Store.of(pool.location).folder / key_of(pool.key, encoder, choices, settings.precision)
+    folder = Store.of(pool.location).folder  # A manifest holds paths, which a moved home breaks.
+    return folder / key_of(pool.key, encoder, choices, settings.precision, str(folder))
 
 
 def _current(index: Path, store: Store) -> Manifest | None:

@@ -26,7 +26,7 @@ SMALL_SEGMENTS = 8
 RETRAIN_GROWTH = 8
 SAMPLE_PER_LIST = 48
 SAMPLE_RUNS = 256
-PROBES = 192
+PROBES = 128
 
 
 def choose_code_bytes(rows: int, width: int, size_gb: float) -> int:

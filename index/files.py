@@ -69,12 +69,14 @@ def local_stamp(path: Path) -> str:
 @contextmanager
 def reading(place: str) -> Generator[IO[bytes]]:
     """Open a pool's file. A name is never taken as a pattern or a command."""
-    with _naming_failures(place):
-        if is_remote(place):
+    if is_remote(place):  # The network can fail at any read.
+        with _naming_failures(place):
             system, path = fsspec.url_to_fs(place)
-            file = system.open(path, "rb")
-        else:
-            file = Path(place).open("rb")  # noqa: SIM115
+            with system.open(path, "rb") as file:
+                yield file
+        return
+    with _naming_failures(place):
+        file = Path(place).open("rb")  # noqa: SIM115
     with file:
         yield file
 
@@ -126,6 +128,8 @@ def _revision(details: dict[str, Any]) -> str:
 def _naming_failures(place: str) -> Generator[None]:
     try:
         yield
+    except UserError:
+        raise
     except FileNotFoundError as error:
         raise UserError(
             f"{place} does not exist or cannot be reached: check the pool's path."

@@ -67,12 +67,12 @@ class Pool:
 def pool_fingerprint(pool: str, settings: Settings) -> str:
     """Changes whenever a search of `pool` could find other captions or images."""
     found = open_pool(pool)
-    tables = [part.files[0] for part in found.parts if part.kind == "table"]
-    images = [
-        key_of([local_stamp(Path(image)) for image in listed_images(table)])
-        for table in tables
-        if not is_remote(table.place)
-    ]
+    tables = (part.files[0] for part in found.parts if part.kind == "table")
+    images = []
+    for table in () if is_remote(found.location) else tables:
+        if (listed := listed_images(table)) is None:
+            break
+        images.append(key_of([local_stamp(Path(image)) for image in listed]))
     return key_of(found.key, images, settings.index.model_dump())
 
 

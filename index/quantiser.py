@@ -2,8 +2,9 @@
 
 Two things differ from faiss's `OPQ,IVF,PQ`. The rotation comes in closed form from the principal
 axes, dealt out so that every byte gets an equal share of the variance. And one byte holds no
-coordinates: compression shrinks a vector x to x', which lowers its score against nearby queries by
-about `NEARNESS` × (1 − x·x'), so that byte stores this amount and a search adds it back.
+coordinates. Compressing x to x' takes q·(x − x') from its score against a query q, and a query that
+is near x is about m + `NEARNESS` × (x − m), with m the pool's mean. That byte stores the loss for
+such a query, and a search adds it back.
 """
 
 from dataclasses import dataclass
@@ -16,8 +17,8 @@ import numpy as np
 from ..core.settings import Settings
 from .neighbours import cluster, faiss, nearest
 
-NEARNESS = 0.6
-"""The typical cosine, about the pool's mean, between a class name and the captions near it."""
+NEARNESS = 0.25
+LOSS_RANGE = (-0.15, 0.35)
 AXES_PER_BYTE = 8
 LEVELS = 256
 CODEBOOK_ROWS = 32_768
@@ -49,9 +50,9 @@ class Quantiser:
         residuals = np.resize(residuals, (max(len(few), LEVELS), few.shape[1]))
         groups = np.split(residuals, code_bytes, axis=1)
         books = [cluster(np.ascontiguousarray(group), LEVELS, settings) for group in groups[:-1]]
-        shrinkage = np.zeros_like(books[0])
-        shrinkage[:, 0] = np.arange(LEVELS) / (LEVELS - 1)
-        return cls(mean, rotation, centres, np.stack([*books, shrinkage]))
+        losses = np.zeros_like(books[0])
+        losses[:, 0] = np.linspace(*LOSS_RANGE, LEVELS)
+        return cls(mean, rotation, centres, np.stack([*books, losses]))
 
     @classmethod
     def load(cls, path: Path) -> "Quantiser":
@@ -80,20 +81,30 @@ class Quantiser:
 
     def add(self, index: Any, vectors: np.ndarray, ids: np.ndarray, settings: Settings) -> None:
         centred = vectors - self.mean
-        rotated = centred @ self.rotation.T
+        rotated = self._rotate.apply(centred)
         lists = nearest(rotated, self.centres, 1, faiss.METRIC_L2, settings)[1]
         centres = self.centres[lists[:, 0]]
         codes = self._product.compute_codes(rotated - centres)
-        kept = _dots(rotated, centres + self._product.decode(codes))
-        codes[:, -1] = ((_dots(centred, centred) - kept).clip(0, 1) * (LEVELS - 1)).round()
+        near = self.mean + NEARNESS * centred
+        turned = self._rotate.apply(self.mean[None]) + NEARNESS * rotated
+        loss = _dots(near, centred) - _dots(turned, centres + self._product.decode(codes))
+        codes[:, -1] = np.interp(loss, LOSS_RANGE, (0, LEVELS - 1)).round()
         prefix = lists.astype("<u8").view(np.uint8)[:, : index.coarse_code_size()]
         index.add_sa_codes(np.hstack([prefix, codes]), ids)
 
     def prepare(self, queries: np.ndarray) -> np.ndarray:
         """Queries as the index takes them. Its scores lack each query's product with `mean`."""
-        rotated = queries @ self.rotation.T
-        rotated[:, -self.codebooks.shape[2]] = NEARNESS
+        rotated = self._rotate.apply(queries)
+        rotated[:, -self.codebooks.shape[2]] = 1
         return rotated
+
+    @cached_property
+    def _rotate(self) -> Any:
+        """The rotation in faiss, since NumPy's threads would compete with faiss's own."""
+        transform = faiss.LinearTransform(self.rotation.shape[1], len(self.rotation), False)
+        faiss.copy_array_to_vector(self.rotation.ravel(), transform.A)
+        transform.is_trained = True
+        return transform
 
     @cached_property
     def _product(self) -> Any:

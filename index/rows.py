@@ -19,7 +19,7 @@ from ..core.errors import UserError
 from ..core.sources import is_image_name
 from .files import PoolFile, reading
 from .pools import Part
-from .tables import holds_urls, image_place, pc, read_table
+from .tables import SCORES, holds_urls, image_place, pc, read_table
 
 MAX_CAPTION = 1000
 """Characters kept of a caption: more than CLIP's context holds."""
@@ -90,7 +90,7 @@ def _has_length(texts: pa.Array, most: int) -> np.ndarray:
 
 def _clean(captions: pa.Array) -> pa.Array:
     """Short, trimmed, with HTML entities resolved and one spelling of a line break."""
-    captions = pc.utf8_slice_codeunits(captions.cast(pa.string()), 0, MAX_CAPTION).fill_null("")
+    captions = pc.utf8_slice_codeunits(captions, 0, MAX_CAPTION).fill_null("")
     odd = pc.match_substring_regex(captions, r"&#?\w+;|[\r\n]")
     mended = [" ".join(html.unescape(text).split()) for text in captions.filter(odd).to_pylist()]
     return pc.utf8_trim_whitespace(
@@ -102,26 +102,18 @@ def _unsafe_scores(batch: Batch) -> np.ndarray:
     """The highest of a row's flags, from 0 to 1."""
     scores = np.zeros(len(batch["caption"]))
     if "tag" in batch:
-        tags = pc.index_in(pc.utf8_upper(batch["tag"].cast(pa.string())), pa.array(TAG_SCORES))
+        tags = pc.index_in(pc.utf8_upper(batch["tag"]), pa.array(TAG_SCORES))
         scores = pa.array(TAG_SCORES.values()).take(tags).fill_null(0).to_numpy()
-    for name in batch.keys() & {"punsafe", "opennsfw2", "gantman"}:
-        column = batch[name]
-        if pa.types.is_string(column.type):
-            column = pc.if_else(pc.equal(column, ""), None, column)
-        scores = np.fmax(scores, column.cast(pa.float64()).to_numpy(zero_copy_only=False))
+    for name in batch.keys() & SCORES:
+        scores = np.fmax(scores, batch[name].to_numpy(zero_copy_only=False))
     return scores
 
 
 def _table(part: Part) -> Iterator[Batch]:
     (table,), urls = part.files, None
     for batch in read_table(table):
-        try:
-            images = pc.utf8_trim_whitespace(batch["image"].cast(pa.string()))
-            known = {"caption": batch["caption"].cast(pa.string()), "unsafe": _unsafe_scores(batch)}
-        except pa.ArrowException as error:
-            raise UserError(
-                f"{table.place} holds a value of the wrong type ({error}): mend it."
-            ) from error
+        images = pc.utf8_trim_whitespace(batch["image"])
+        known = {"caption": batch["caption"], "unsafe": _unsafe_scores(batch)}
         urls = holds_urls(images) if urls is None else urls
         if urls:
             yield known | {"url": images}
@@ -142,9 +134,10 @@ def _read_caption(caption: PoolFile) -> str:
     with reading(caption.place) as file:
         data = file.read()
     try:
+        caption.place.encode()
         return data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise UserError(f"{caption.place} is not UTF-8 text: save it as UTF-8.") from error
+    except UnicodeError as error:
+        raise UserError(f"{caption.place!r} is not UTF-8, in name or text: save it so.") from error
 
 
 def _shard(part: Part) -> Iterator[Batch]:

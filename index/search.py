@@ -22,7 +22,7 @@ from .neighbours import faiss, nearest
 from .prebuilt import search_prebuilt
 from .remembered import caption_embeddings
 from .rows import take_rows, usable_rows
-from .shortlist import word_shortlist
+from .shortlist import shortlist_size, word_shortlist
 from .store import Store
 from .vectors import unit
 
@@ -116,7 +116,7 @@ class _Search:
         return self.manifest.encoder.embed(texts, self.settings, self.clip)
 
     def _candidates(self, texts: Sequence[str], queries: np.ndarray, k: int) -> _Pairs:
-        manifest, store, shortlist = self.manifest, self.store, self.settings.index.shortlist * k
+        manifest, store, shortlist = self.manifest, self.store, shortlist_size(k, self.settings)
         if manifest.method == "exact":
             return self._scan(queries, k)
         if manifest.method == "shortlist":

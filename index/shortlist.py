@@ -9,6 +9,7 @@ import pyarrow as pa
 from scipy import sparse
 
 from ..core.progress import track
+from ..core.settings import Settings
 from .manifest import Manifest
 from .store import Store
 from .tables import pc
@@ -18,6 +19,12 @@ PUNCTUATION = r"[^\pL\pN\pM]+"
 RARITY_ROWS = 200_000
 """How rare a word is, is judged from about this many rows."""
 LENGTH_PENALTY = 0.1
+MIN_SHORTLIST = 1000
+
+
+def shortlist_size(k: int, settings: Settings) -> int:
+    """Words rank captions only roughly, so even a few results need a long shortlist."""
+    return max(MIN_SHORTLIST, settings.index.shortlist * k)
 
 
 def word_shortlist(
@@ -55,7 +62,8 @@ class _Words:
         known = {form: at for at, form in enumerate(sorted(set().union(*variants)))}
         self._spellings = pa.array(known, pa.string())
         pairs = [(known[form], word) for word, forms in enumerate(variants) for form in forms]
-        self._meaning = _marks(*np.reshape(pairs, (-1, 2)).T, (len(known), len(variants)))
+        forms, words = np.reshape(pairs, (-1, 2)).T
+        self._meaning = _marks(forms, words, (len(known), len(variants)))
 
     def find(self, captions: pa.Array) -> tuple[Any, np.ndarray]:
         """Which words each caption has [N, words], and how long it is."""

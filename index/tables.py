@@ -22,6 +22,7 @@ pc: Any = pyarrow.compute
 
 TABLE_SUFFIXES = ((".parquet",), (".h5", ".hdf5"), (".csv", ".tsv", ".jsonl"), (".txt",))
 BATCH_ROWS = 65_536
+SCORES = ("punsafe", "nsfw_score_opennsfw2", "nsfw_score_gantman")
 COLUMNS = {
     "caption": ("caption", "text", "txt", "alt_text", "alt", "description", "title", "comment"),
     "image": (
@@ -29,9 +30,7 @@ COLUMNS = {
         *("file_path", "path", "file", "image", "image_name"),
     ),
     "tag": ("nsfw",),
-    "punsafe": ("punsafe",),
-    "opennsfw2": ("nsfw_score_opennsfw2",),
-    "gantman": ("nsfw_score_gantman",),
+    **{name: (name,) for name in SCORES},
 }
 """For each column that is read, the names that it goes by, the most telling first."""
 HEADER_LINES = 20
@@ -46,27 +45,30 @@ def read_table(table: PoolFile) -> Iterator[dict[str, pa.Array]]:
     try:
         with reading(table.place) as raw:
             file: Any = gzip.open(raw) if table.name.lower().endswith(".gz") else raw  # noqa: SIM115
-            yield from readers.get(table.suffix, _delimited)(file, table)
+            for batch in readers.get(table.suffix, _delimited)(file, table):
+                yield {role: _typed(role, column) for role, column in batch.items()}
     except UnicodeDecodeError as error:
         raise UserError(f"{table.place} is not UTF-8 text: save it as UTF-8.") from error
     except (pa.ArrowException, csv.Error, OSError, EOFError) as error:
         cause = str(error).splitlines()[0]
         raise UserError(
-            f"The table {table.place} is damaged ({cause}): mend or remove it."
+            f"The table {table.place} cannot be read ({cause}): mend or remove it."
         ) from error
 
 
-def listed_images(table: PoolFile) -> Iterator[str]:
-    """Where the images of a table of paths are. Of a table of URLs, one batch is read."""
+def listed_images(table: PoolFile) -> list[str] | None:
+    """Where the images of a table of paths are. None, after one batch, for a table of URLs."""
+    places = []
     for batch in read_table(table):
-        if holds_urls(batch["image"]):
-            return
-        yield from (image_place(table, name) for name in batch["image"].to_pylist() if name)
+        if not places and holds_urls(batch["image"]):
+            return None
+        places += [image_place(table, name) for name in batch["image"].to_pylist() if name]
+    return places
 
 
 def holds_urls(images: pa.Array) -> bool:
     """Decided for a whole table, so that a stray row among URLs never names a local file."""
-    return bool(pc.any(pc.match_substring_regex(images.cast(pa.string()), URL)).as_py())
+    return bool(pc.any(pc.match_substring_regex(images, URL)).as_py())
 
 
 def image_place(table: PoolFile, name: str) -> str:
@@ -74,10 +76,19 @@ def image_place(table: PoolFile, name: str) -> str:
     folder = posixpath.dirname(table.place)
     if table.suffix == ".parquet":
         folder = folder.removesuffix("/metadata")
-    name = str(name).strip().replace("\\", "/")
+    name = name.strip().replace("\\", "/")
     if is_remote(folder) and re.search(r"^/|::|(^|/)\.\.(/|$)", name):
         return ""  # A remote table is a stranger's, and may name only files beside it.
     return posixpath.join(folder, name)
+
+
+def _typed(role: str, column: pa.Array) -> pa.Array:
+    """Scores as numbers, with an empty cell as null; all else as text."""
+    if role not in SCORES:
+        return column.cast(pa.string())
+    if pa.types.is_string(column.type):
+        column = pc.if_else(pc.equal(column, ""), None, column)
+    return column.cast(pa.float64())
 
 
 def _match(names: Iterable[str]) -> dict[str, str]:
@@ -167,7 +178,8 @@ def _find_header(head: Sequence[str]) -> _Layout | None:
 
 def _guess_columns(head: Sequence[str], table: PoolFile) -> _Layout:
     """Two columns without a header, in either order. CC3M's and CC12M's quotes are plain text."""
-    for dialect in ({"delimiter": "\t", "quoting": csv.QUOTE_NONE}, {}, {"delimiter": ";"}):
+    tabs: dict[str, Any] = {"delimiter": "\t", "quoting": csv.QUOTE_NONE}
+    for dialect in (tabs, {}, {"delimiter": ";"}):
         rows = [row for row in csv.reader(head, **dialect) if len(row) == 2]
         votes = [sum(_names_image(row[at].strip()) for row in rows) for at in (0, 1)]
         if max(votes) > sum(bool(line.strip()) for line in head) / 2:

@@ -22,7 +22,7 @@ class IndexSettings(Section):
     embed_rows: NonNegativeInt = 200_000
     """A pool with more captions than this to embed is searched through a word shortlist."""
     shortlist: PositiveInt = 3
-    """The word shortlist embeds this many captions for each result that is asked for."""
+    """The word shortlist embeds this many captions for each result, and at least 1,000."""
     exact_rows: NonNegativeInt = 500_000
     """Up to this many rows are searched exactly; more get a compressed index."""
     size_gb: PositiveFloat = 16.0

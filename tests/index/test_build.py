@@ -81,6 +81,13 @@ def test_an_earlier_index_stays_whole_while_the_pool_grows(pool, configure, clip
         search_index(later, [QUERY], 1, settings, clip)
 
 
+def test_a_moved_home_embeds_nothing_again(pool, find, embedded, fresh_home, monkeypatch):
+    before = find(pool, QUERY)
+    embedded.clear()
+    monkeypatch.setenv("DOMAINBRIDGE_HOME", str(fresh_home.rename(fresh_home.with_name("moved"))))
+    assert (find(pool, QUERY), embedded) == (before, [QUERY])
+
+
 def test_builds_at_once_share_the_work(pool, configure, embedded):
     tasks = pending_parts(str(pool), configure())
     with ThreadPoolExecutor(5) as threads:

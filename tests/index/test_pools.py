@@ -1,5 +1,6 @@
 """Each layout gives the right caption with the right image, or a message that names the cause."""
 
+import csv
 import gzip
 import json
 import os
@@ -10,10 +11,13 @@ import numpy as np
 import pytest
 from aiohttp import test_utils, web
 from fsspec.asyn import get_loop, sync
+from hypothesis import given
+from hypothesis import strategies as st
 
 from domainbridge.core.errors import UserError
 from domainbridge.core.images import decode
 from domainbridge.index.pools import open_pool, pool_fingerprint
+from domainbridge.index.tables import read_table
 from domainbridge.retrieval.download import fetch
 from tests.index.making import CAPTIONS, picture, url_of, write_parquet, write_shard, write_tar
 
@@ -91,9 +95,9 @@ def test_a_caption_table_as_people_save_it(folder, find, name):
         ("t.csv", TABLE.encode("utf-16"), "not UTF-8"),
         ("t.csv", b"a,b\n1,2\n", "not a caption table"),
         ("t.csv", b"path,caption\n", "No row"),
-        ("t.csv", TABLE.replace('white"', "white").encode(), "damaged .line 3"),
+        ("t.csv", TABLE.replace('white"', "white").encode(), "cannot be read .line 3"),
         ("t.csv", b"path,caption\na.png,a mug, white\n", "line 2: more cells"),
-        ("t.parquet", b"PAR1 and no more", "damaged"),
+        ("t.parquet", b"PAR1 and no more", "cannot be read"),
         ("t.png", b"", "no captions"),
     ],
 )
@@ -101,6 +105,16 @@ def test_a_bad_table_is_named(tmp_path, find, name, data, message):
     (tmp_path / name).write_bytes(data)
     with pytest.raises(UserError, match=message):
         find(tmp_path, "x")
+
+
+@given(st.lists(st.text("aé\"',;\t|\n", min_size=1), min_size=1), st.sampled_from(",;\t|"))
+def test_any_caption_stays_with_its_url(tmp_path_factory, captions, delimiter):
+    path, urls = tmp_path_factory.mktemp("table") / "t.csv", list(map(url_of, range(len(captions))))
+    with path.open("w", encoding="utf-8", newline="") as file:
+        rows = zip(["caption", *captions], ["url", *urls], strict=True)
+        csv.writer(file, delimiter=delimiter).writerows(rows)
+    (batch,) = read_table(open_pool(str(path)).parts[0].files[0])
+    assert (batch["caption"].to_pylist(), batch["image"].to_pylist()) == (captions, urls)
 
 
 URLS, TEXTS = [url_of(n) for n in range(5)], ["bike", "flagged", None, "mug &amp; cup", "unsure"]

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from domainbridge.core.errors import UserError
-from domainbridge.index import compressed, search
+from domainbridge.index import compressed, search, shortlist
 from domainbridge.index.build import build_index
 from domainbridge.index.manifest import read_manifest
-from domainbridge.index.quantiser import Quantiser
+from domainbridge.index.quantiser import NEARNESS, Quantiser
 from domainbridge.index.vectors import unit
 from tests.index.making import CAPTIONS, url_of, write_numbered, write_parquet
 
@@ -69,17 +69,16 @@ def test_the_size_budget_decides_the_bytes_a_row():
         compressed.choose_code_bytes(2 * 10**9, 512, 16)
 
 
-def test_the_last_byte_restores_what_compression_takes_from_near_scores(configure):
-    random = np.random.default_rng(0)
-    vectors = unit(random.normal(size=(3000, 64)))
+def test_the_last_byte_restores_the_score_of_a_near_query(configure):
+    vectors = unit(np.random.default_rng(0).normal(1, 1, (2000, 64)))
     quantiser = Quantiser.train(vectors, 8, 300, configure())
     index = quantiser.empty_index()
-    quantiser.add(index, vectors, np.arange(3000), configure())
+    quantiser.add(index, vectors, np.arange(2000), configure())
     index.nprobe = 300
-    queries = unit(0.6 * vectors[:200] + 0.8 * unit(random.normal(size=(200, 64))))
-    scores, ids = index.search(quantiser.prepare(queries), 3000)
-    own = scores[ids == np.arange(200)[:, None]] + queries @ quantiser.mean
-    assert own.mean() == pytest.approx((queries * vectors[:200]).sum(1).mean(), abs=0.02)
+    queries = quantiser.mean + NEARNESS * (vectors[:50] - quantiser.mean)
+    scores, ids = index.search(quantiser.prepare(queries), 2000)
+    own = scores[ids == np.arange(50)[:, None]] + queries @ quantiser.mean
+    assert own == pytest.approx((queries * vectors[:50]).sum(1), abs=2e-3)
 
 
 def test_a_shortlist_embeds_only_captions_that_share_a_word_and_only_once(
@@ -100,7 +99,8 @@ def test_a_shortlist_embeds_only_captions_that_share_a_word_and_only_once(
     )
 
 
-def test_a_full_shortlist_prefers_rare_words_and_short_captions(tmp_path, find):
+def test_a_full_shortlist_prefers_rare_words_and_short_captions(tmp_path, find, monkeypatch):
+    monkeypatch.setattr(shortlist, "MIN_SHORTLIST", 0)
     long = "a stapler among very many other things that lie about on top of an untidy table"
     write_table(tmp_path / "t.parquet", [*CAPTIONS, long, "staplers", "red stapler"])
     hits = find(tmp_path, "red stapler", k=2, embed_rows=0, shortlist=1)
