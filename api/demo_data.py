@@ -38,7 +38,7 @@ SIDE = 128
 
 @dataclass(frozen=True)
 class Demo:
-    """The target `images` in a folder per class, the file of `classes`, and the captioned `pool`."""
+    """The target `images` in a folder per class, the `classes` file and the captioned `pool`."""
 
     images: Path
     classes: Path
