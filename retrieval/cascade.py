@@ -11,6 +11,7 @@ from ..core.errors import UserError
 from ..core.job import Job
 from . import filters
 from .candidates import Candidate, embeddings_of
+from .duplicates import duplicate_filter
 from .queries import Queries
 
 Filter = Callable[[Sequence[Candidate], str, float], Sequence[bool]]
@@ -76,10 +77,8 @@ def finish(job: Job, queries: Queries, funnel: Funnel, fetched: list[Candidate])
     for keep in job.filters:
         fetched = _apply_own(keep, fetched, job.classes.labels[funnel.label], funnel.alpha)
         funnel.left["custom"] = fetched
-    if fetched:
-        distinct = filters.duplicate_filter(embeddings_of(fetched), queries.target)
-        fetched = list(compress(fetched, distinct.tolist()))
-    funnel.left["kept"] = fetched[: job.settings.retrieval.per_class]
+    distinct = duplicate_filter(fetched, job.sample, queries.target)
+    funnel.left["kept"] = distinct[: job.settings.retrieval.per_class]
 
 
 def _ranked(candidates: Sequence[Candidate], query: Tensor, by_style: bool) -> list[Candidate]:

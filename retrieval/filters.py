@@ -14,8 +14,6 @@ from torch import Tensor
 STYLE_SHARE = 2 / 3
 MIN_TEXTNESS = 0.005
 """A difference of cosines, chosen on OpenAI's ViT-B/32."""
-DUPLICATE = 0.96
-"""The cosine that a rescaled and recompressed copy usually keeps with its original."""
 
 
 def class_styles(target: Tensor, probabilities: Tensor) -> Tensor:
@@ -58,9 +56,3 @@ def gmm_filter(images: Tensor, text_direction: Tensor) -> Tensor:
     mixture = GaussianMixture(2, covariance_type="tied", means_init=start, random_state=0)
     component = mixture.fit_predict(scores.numpy())
     return torch.as_tensor(mixture.means_)[component, 0] <= MIN_TEXTNESS
-
-
-def duplicate_filter(images: Tensor, target: Tensor) -> Tensor:
-    """Ours: drop near-copies of a `target` image, and of an earlier one of `images`."""
-    repeats = ((images @ images.T).tril(-1) > DUPLICATE).any(1)
-    return ~repeats & ((images @ target.T).amax(1) <= DUPLICATE)

@@ -40,9 +40,7 @@ def world(tmp_path_factory, tiny, paint):
 
 
 @pytest.fixture
-def build(world, tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(filters, "DUPLICATE", 0.99999)  # To a random CLIP, all images look alike.
-
+def build(world, tiny, tmp_path):
     def build(settings=None, own=(), classes=CLASSES, out=tmp_path):
         chosen = resolve_settings(tiny, NO_FILTERS, {"retrieval.k": 12}, settings or {})
         out.mkdir(exist_ok=True)

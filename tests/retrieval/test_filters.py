@@ -53,11 +53,6 @@ def test_the_gmm_drops_a_component_only_if_it_is_text(textness, kept):
     assert filters.gmm_filter(torch.tensor(textness)[:, None], torch.ones(1)).tolist() == kept
 
 
-def test_near_copies_of_an_earlier_image_or_of_a_target_image_are_dropped():
-    images = unit([1, 0, 0], [1, 0.1, 0], [0, 1, 0.1], [1, 0, 1])
-    assert filters.duplicate_filter(images, unit([0, 1, 0])).tolist() == [True, False, False, True]
-
-
 def test_captions_inform_only_if_a_class_gathers_among_its_own_hits():
     retrieved = [["a", "b", "c", "d"], ["e", "f", "g", "h"]]
     assert captions_inform(retrieved, {"a": 0, "b": 0, "c": 0, "d": 1, "e": 1, "f": 1})

@@ -15,6 +15,7 @@ from domainbridge.core.settings import resolve_settings
 from domainbridge.index.search import Hit
 from domainbridge.retrieval import filters
 from domainbridge.retrieval.candidates import embeddings_of, fetch_images
+from domainbridge.retrieval.duplicates import duplicate_filter
 from domainbridge.retrieval.queries import text_direction
 from domainbridge.retrieval.relevance import relevance_filter
 
@@ -43,6 +44,7 @@ def candidates(clip, tmp_path_factory):
             (folder / f"{name}.{number}.png").write_bytes(icons[name + weight].png())
     for number, photo in enumerate(load_sample_images().images):
         Image.fromarray(photo).save(folder / f"photo.{number}.jpg")
+        Image.fromarray(photo).reduce(2).save(folder / f"copy.{number}.jpg", quality=70)
     for number, slogan in enumerate(SLOGANS):
         paper, ink = [("white", "black"), ("navy", "yellow")][number % 2]
         page, text = Image.new("RGB", (224, 224), paper), textwrap.fill(slogan, 12)
@@ -67,6 +69,17 @@ def test_the_gmm_filter_drops_images_of_text_and_keeps_icons_and_photos(clip, ca
     kept = filters.gmm_filter(embeddings_of(real + candidates("text")), direction)
     assert kept.tolist() == [True] * len(real) + [False] * len(SLOGANS)
     assert filters.gmm_filter(embeddings_of(real), direction).all()
+
+
+def test_rescaled_copies_go_but_other_drawings_of_one_thing_stay(candidates):
+    photos, copies = candidates("photo"), candidates("copy")
+    outline, filled = candidates("umbrella")[::2]
+    assert outline.embedding @ filled.embedding > 0.93
+    target = [photos[0], outline]
+    kept = duplicate_filter(
+        [photos[1], *copies, filled], [one.fetched for one in target], embeddings_of(target)
+    )
+    assert kept == [photos[1], filled]
 
 
 def kinds(relevant):

@@ -1,0 +1,57 @@
+"""Ours: drop copies, and near-copies of target images, which would be trained on under a guess.
+
+Embeddings alone cannot tell a copy: recompressing a photo can take its cosine down to 0.9, and
+different line drawings of one thing often exceed 0.97. So they name suspects, and pixels decide.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from ..core.images import decode
+from ..core.scan import Picture
+from .candidates import Candidate, embeddings_of
+
+SUSPECT_COSINE = 0.88
+SUSPECTS = 5
+SAME_PIXELS = 0.98
+SIDE = 16
+
+
+def duplicate_filter(
+    candidates: Sequence[Candidate], target: Sequence[Picture], target_embeddings: Tensor
+) -> list[Candidate]:
+    """The `candidates` that copy neither an earlier one nor a `target` image."""
+    if not candidates:
+        return []
+    images, pictures = embeddings_of(candidates), [one.fetched for one in candidates]
+    earlier = _suspects((images @ images.T).tril(-1), pictures)
+    in_target = _suspects(images @ target_embeddings.T, target)
+    return [
+        one
+        for one, *suspects in zip(candidates, earlier, in_target, strict=True)
+        if not any(_same(one.fetched, other) for group in suspects for other in group)
+    ]
+
+
+def _suspects(cosines: Tensor, pictures: Sequence[Picture]) -> list[list[Picture]]:
+    nearest = cosines.topk(min(SUSPECTS, len(pictures)))
+    rows = zip(nearest.indices, nearest.values > SUSPECT_COSINE, strict=True)
+    return [[pictures[at] for at in row[close].tolist()] for row, close in rows]
+
+
+def _same(one: Picture, other: Picture) -> bool:
+    return one.digest == other.digest or bool(_pattern(one) @ _pattern(other) > SAME_PIXELS)
+
+
+@lru_cache(maxsize=4096)
+def _pattern(picture: Picture) -> Tensor:
+    """A tiny version of the image, scaled so that a dot product is a correlation."""
+    small = decode(picture.read(), 8 * SIDE).resize((SIDE, SIDE), Image.Resampling.BILINEAR)
+    pixels = torch.from_numpy(np.array(small, np.float32))
+    return F.normalize((pixels - pixels.mean((0, 1))).flatten(), dim=0)
