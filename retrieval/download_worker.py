@@ -8,12 +8,12 @@ import io
 import json
 import os
 import sys
-import tempfile
 import threading
 import urllib.request
 from pathlib import Path
 from typing import Any
 
+import fsspec
 import pyarrow as pa
 import pyarrow.feather
 from img2dataset.downloader import Downloader
@@ -23,6 +23,8 @@ from .download_guard import CAUSES, Failure, GuardedOpener
 from .download_image import as_stored
 from .download_memory import Memory
 
+URL_LIST = "memory://urls.feather"
+"""In memory, like img2dataset's statistics, so that a killed run leaves no files behind."""
 USER_AGENT = "domainbridge"
 OPT_OUTS = ("noai", "noimageai", "noindex", "noimageindex", "none")
 """The `X-Robots-Tag` directives that refuse this use of an image."""
@@ -65,17 +67,18 @@ def _cause(message: str) -> str:
     return "opted out" if message.startswith("Use of image disallowed") else "bad URL"
 
 
-def download(urls: list[str], memory: Memory, scratch: Path) -> None:
+def download(urls: list[str], memory: Memory) -> None:
     urllib.request.install_opener(GuardedOpener(memory.limits))
     output = _Output(memory)
-    pyarrow.feather.write_feather(pa.table({"url": urls}), scratch / "urls.feather")
+    with fsspec.open(URL_LIST, "wb") as file:
+        pyarrow.feather.write_feather(pa.table({"url": urls}), file)
     Downloader(
         sample_writer_class=lambda *_: output,
         resizer=output.resize,
         thread_count=memory.limits.threads,
         save_caption=False,
         extract_exif=False,
-        output_folder=str(scratch),
+        output_folder="memory://",
         column_list=["url"],
         timeout=memory.limits.timeout,
         number_sample_per_shard=len(urls),
@@ -86,7 +89,7 @@ def download(urls: list[str], memory: Memory, scratch: Path) -> None:
         retries=0,
         user_agent_token=USER_AGENT,
         disallowed_header_directives=OPT_OUTS,
-    ).download_shard((0, str(scratch / "urls.feather")))
+    ).download_shard((0, URL_LIST))
 
 
 def _end_with_parent() -> None:
@@ -98,8 +101,7 @@ def main() -> None:
     order = json.loads(sys.stdin.readline())
     threading.Thread(target=_end_with_parent, daemon=True).start()
     memory = Memory(Path(order["folder"]), DownloadSettings.model_validate(order["limits"]))
-    with tempfile.TemporaryDirectory() as scratch:
-        download(order["urls"], memory, Path(scratch))
+    download(order["urls"], memory)
 
 
 if __name__ == "__main__":
