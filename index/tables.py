@@ -35,6 +35,11 @@ COLUMNS = {
 """For each column that is read, the names that it goes by, the most telling first."""
 HEADER_LINES = 20
 """How far down a header is looked for, below titles and empty rows."""
+HEADLESS_DIALECTS: list[dict[str, Any]] = [
+    {"delimiter": "\t", "quoting": csv.QUOTE_NONE},
+    {"delimiter": ","},
+    {"delimiter": ";"},
+]
 
 csv.field_size_limit(2**24)
 
@@ -178,8 +183,7 @@ def _find_header(head: Sequence[str]) -> _Layout | None:
 
 def _guess_columns(head: Sequence[str], table: PoolFile) -> _Layout:
     """Two columns without a header, in either order. CC3M's and CC12M's quotes are plain text."""
-    tabs: dict[str, Any] = {"delimiter": "\t", "quoting": csv.QUOTE_NONE}
-    for dialect in (tabs, {}, {"delimiter": ";"}):
+    for dialect in HEADLESS_DIALECTS:
         rows = [row for row in csv.reader(head, **dialect) if len(row) == 2]
         votes = [sum(_names_image(row[at].strip()) for row in rows) for at in (0, 1)]
         if max(votes) > sum(bool(line.strip()) for line in head) / 2:
