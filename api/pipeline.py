@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..core.errors import UserError
 from .arguments import (
     ClassesArgument,
     PathArgument,
@@ -104,7 +105,12 @@ def demo(out: PathArgument = "domainbridge-demo", settings: SettingsArgument = N
 
     folder, settings = as_path(out).resolve(), as_settings(settings)
     OutputFolder(folder).check()
-    data = write_demo(folder / "data")
+    mark = folder / "data" / ".demo"
+    if mark.parent.exists() and not mark.exists():
+        raise UserError(f"{mark.parent} is in the way: choose another output folder.")
+    mark.parent.mkdir(parents=True, exist_ok=True)
+    mark.touch()
+    data = write_demo(mark.parent)
     outcome = run(data.images, data.classes, out=folder, pool=data.pool, settings=settings)
     with tempfile.TemporaryDirectory() as scratch:
         table = Path(scratch) / "zero-shot.csv"

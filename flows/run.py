@@ -1,7 +1,9 @@
 """A request with its inputs read, and the stage outputs that it has so far."""
 
+import ctypes
 import gc
 import logging
+import platform
 import time
 import uuid
 from collections.abc import Callable, Generator, Mapping
@@ -59,7 +61,7 @@ class Run:
         else:
             log.info("%s: started.", name)
             self.made[name] = store.make(name, key, work)
-            gc.collect()  # This stage's models must not be in memory beside the next one's.
+            _release_memory()
             log.info("%s: done in %.0f s.", name, self.made[name].seconds)
         return self.made[name].folder
 
@@ -96,6 +98,13 @@ class Run:
 
     def _redoes(self, stage: Stage) -> bool:
         return self.request.redo is not None and not comes_after(self.request.redo, stage.step)
+
+
+def _release_memory() -> None:
+    """A stage's models must not stay in memory beside the next one's, as glibc would have them."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _given(name: str, made: Made) -> str:

@@ -42,6 +42,7 @@ MISTAKES = {
     "train-source nowhere --out model": "nowhere",
     "predict zero-shot empty --classes a,b --out p.csv": "no images in",
     "index empty": "empty",
+    "demo --out .": "data is in the way",
     "serve": "no config file",
     "rollback empty": "No run has published",
 }
@@ -51,7 +52,7 @@ MISTAKES = {
 def answers(tmp_path_factory, paint):
     folder = tmp_path_factory.mktemp("mistakes")
     paint(folder / "images", per_class=1)
-    for name in ("empty/notes.txt", "broken/a.jpg", "taken/predictions.csv"):
+    for name in ("empty/notes.txt", "broken/a.jpg", "taken/predictions.csv", "data/classes.txt"):
         (folder / name).parent.mkdir()
         (folder / name).write_text("mine")
     command = [sys.executable, "-c", ATTEMPTS, "--help", "run --help", "settings", *MISTAKES]

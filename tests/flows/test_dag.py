@@ -151,6 +151,16 @@ def test_the_other_commands_work_on_a_finished_run(finished, sets, capsys):
     assert len((finished / "sheet.csv").read_text().splitlines()) == 6
 
 
+def test_the_demo_scores_before_and_after(tmp_path, sets, capsys, monkeypatch):
+    monkeypatch.setattr("domainbridge.api.demo_data.CLASSES", ("bell", "heart"))
+    monkeypatch.setattr("domainbridge.api.demo_data.UNRELATED", 20)
+    succeed("demo", "--out", tmp_path, *sets)
+    said = capsys.readouterr().out
+    after = api.evaluate(tmp_path / "predictions.csv", tmp_path / "data/images").as_json()
+    assert re.search(rf"before .*: +\d+\.\d%\n.* after .*: +{after['accuracy']:.1f}%", said)
+    assert f"Report: {tmp_path}/report.html" in said
+
+
 def test_the_manuals_python_runs(project, quick, monkeypatch, paint):
     manual = (Path(__file__).parents[2] / "docs/reference.md").read_text()
     monkeypatch.chdir(project)
