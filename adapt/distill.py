@@ -14,11 +14,12 @@ from ..core.job import Job
 from ..core.storage import write_json
 from ..retrieval.shards import read_auxiliary
 from .classifier import Classifier, linear_head
-from .heads import fit_head, spare_absent
+from .heads import fit_head
 from .labels import HELD_OUT_FILE, Labels, read_labels
 from .losses import denoise, prode_terms
 from .model_store import load_classifier, save_classifier
 from .proxy import Proxy
+from .sparing import spare_absent
 from .starts import blank_student
 from .student_training import Learner
 
@@ -39,7 +40,7 @@ def distill(
     student = run.learner.snapshot()
     if settings.distill.centre and job.source_models and student.backbone.depth == 0:
         folder = run.learner.embeddings, target.beliefs.argmax(1), target.absent(job)
-        student.head = spare_absent(source.head, student.head, *folder)
+        student.head = spare_absent(source.head, student.head, *folder, run.source_logits)
     save_classifier(student, out / "student")
     save_file({"logits": run.held_out_logits}, out / HELD_OUT_FILE)
     write_json(out / "summary.json", {"curves": run.learner.trainer.curves})

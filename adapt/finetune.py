@@ -13,19 +13,18 @@ from torch import Tensor, nn
 from ..core.clip import Clip, load_clip
 from ..core.features import Features
 from ..core.job import Job
-from ..core.prior import background
-from ..core.refine import trust_in_folder
 from ..core.scan import Picture
 from ..core.storage import write_json
-from ..core.survey import DEBIAS, fitted_vectors
+from ..core.survey import class_bias, fitted_vectors
 from ..retrieval.shards import AuxiliarySet, read_auxiliary
 from .classifier import Classifier, linear_head
-from .heads import fit_head, spare_absent
+from .heads import fit_head
 from .labels import HELD_OUT_FILE, Labels, read_labels
 from .lora import add_lora, export_clip, lora_parameters
 from .losses import TINY, generalised_cross_entropy, information_maximisation
 from .model_store import load_classifier, save_classifier
 from .prompt import TextClassifier
+from .sparing import spare_absent
 from .training import Trainer, shuffled_batches, warm_cosine
 
 INFORMATION_WEIGHT = 0.3
@@ -41,9 +40,9 @@ def finetune(job: Job, labels: Path, auxiliary: Path | None, out: Path) -> None:
     tuning.train(sets)
     export_clip(tuning.clip, tuning.adapted, out / "clip")
     save_classifier(Classifier(tuning.clip, tuning.head(), target.outputs(job)), out / "clip")
-    trainer = tuning.trainer
+    trainer, origin = tuning.trainer, tuning.origin
     del tuning  # The merged model takes its place in memory.
-    _finish_head(job, target, out)
+    _finish_head(job, target, origin, out)
     write_json(out / "summary.json", {"curves": trainer.curves})
     trainer.finish()
 
@@ -65,13 +64,15 @@ class _Tuning:
     def __init__(self, job: Job, clip: Clip, target: Labels, out: Path) -> None:
         self.job, self.clip, self.target, self.settings = job, clip, target, job.settings.finetune
         self.features = Features(clip, "Embedding auxiliary images with CLIP")
-        start, self.bias = self._starting_head()
+        start, self.bias, self.origin = self._starting_head()
         self.adapted = add_lora(clip, self.settings.rank, job.settings.seed)
         self.text = TextClassifier(
             clip, target.phrases(job), job.settings.clip.prompt, start, False
         )
         parameters = lora_parameters(clip)
-        optimizer = torch.optim.Adam(parameters.values(), self.settings.learning_rate)
+        # The fewer of the classes a folder shows, the less it may move the towers.
+        shown = 1 - target.absent(job).float().mean().item() if self.settings.target_weight else 1
+        optimizer = torch.optim.Adam(parameters.values(), self.settings.learning_rate * shown)
         self.trainer = Trainer(optimizer, warm_cosine, parameters, clip.compute, out)
 
     def train(self, sets: Sequence[AuxiliarySet]) -> None:
@@ -135,33 +136,31 @@ class _Tuning:
         logits = logits + (shares.to(logits.device) + TINY).log()
         return generalised_cross_entropy(logits, labels.to(logits.device), self.settings.gce_q)
 
-    def _starting_head(self) -> tuple[Tensor, Tensor]:
-        """Class vectors and biases: fitted to the target, unless it is to have no say."""
-        job, clip, phrases = self.job, self.clip, self.target.phrases(self.job)
-        bias = torch.zeros(len(phrases))
-        if not (self.settings.target_weight and job.settings.refine.enabled):
-            vectors = clip.class_vectors(phrases, [job.settings.clip.prompt])
-        else:
-            embeddings = self.features.embeddings(job.sample)
-            vectors = fitted_vectors(clip, phrases, embeddings, job.settings)
-            logits = clip.scale * embeddings[self.target.firsts] @ vectors.T
-            bias = -DEBIAS * trust_in_folder(logits) * background(logits)
-        return vectors, bias.to(clip.compute.device)
+    def _starting_head(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Class vectors and biases that suit the target, if it has a say; and its plain logits."""
+        settings, clip, phrases = self.job.settings, self.clip, self.target.phrases(self.job)
+        embeddings = self.features.embeddings(self.job.sample)
+        vectors = clip.class_vectors(phrases, [settings.clip.prompt])
+        plain, bias = clip.scale * embeddings @ vectors.T, torch.zeros(len(phrases))
+        if self.settings.target_weight and settings.refine.enabled:
+            vectors = fitted_vectors(clip, phrases, embeddings, settings)
+            bias = class_bias(clip.scale * embeddings[self.target.firsts] @ vectors.T)
+        return vectors, bias.to(clip.compute.device), plain
 
 
-def _finish_head(job: Job, target: Labels, out: Path) -> None:
+def _finish_head(job: Job, target: Labels, origin: Tensor, out: Path) -> None:
     """Fit the exported model's head: first without the held-out images, to predict them."""
     model = load_classifier(out / "clip", job.settings)
     embeddings, start, settings = model.embeddings(job.sample), model.head, job.settings.finetune
-    labels = target.beliefs.argmax(1)
-    stiffness = STIFFNESS + ABSENT_STIFFNESS * target.absent(job).float().mean().item()
+    labels, absent = target.beliefs.argmax(1), target.absent(job)
+    stiffness = STIFFNESS + ABSENT_STIFFNESS * absent.float().mean().item()
 
     def fitted(rows: Tensor) -> nn.Linear:
         if not (settings.fit_head and settings.target_weight):
             return start
         weighted = (target.beliefs * target.shares[:, None])[rows]
         head = fit_head(start, embeddings[rows], weighted, stiffness)
-        return spare_absent(start, head, embeddings[rows], labels[rows], target.absent(job))
+        return spare_absent(start, head, embeddings[rows], labels[rows], absent, origin[rows])
 
     model.head = fitted(~target.held_out)
     save_file({"logits": model.logits(embeddings)[target.held_out]}, out / HELD_OUT_FILE)

@@ -8,10 +8,6 @@ from .classifier import linear_head
 
 RADIUS = 12.0
 """The typical length of a centred embedding, whichever encoder made it."""
-SLACK = 0.012
-"""The share of a folder's labels that may be given up for absent classes, if nearly all are."""
-LIFT = 0.7
-"""The most that absent classes are raised, as a share of what the others gained."""
 
 
 class ResidualHead(nn.Module):
@@ -70,36 +66,3 @@ def fit_head(head: nn.Linear, embeddings: Tensor, targets: Tensor, stiffness: fl
 
     optimizer.step(objective)
     return model.merged()
-
-
-@torch.no_grad()
-def spare_absent(
-    start: nn.Linear, head: nn.Linear, embeddings: Tensor, labels: Tensor, absent: Tensor
-) -> nn.Linear:
-    """Give back to the `absent` classes [C] whatever the folder's own `labels` [N] can do without.
-
-    The head moves back towards `start`, and then the absent classes' biases rise, each as far as
-    it can while changing at most `SLACK` of the folder's predictions for the worse.
-    """
-    embeddings, labels, absent = (
-        one.to(head.weight.device) for one in (embeddings, labels, absent)
-    )
-    if not absent.any():
-        return head
-    before, after = start(embeddings), head(embeddings)
-
-    def fit(logits: Tensor) -> float:
-        return (logits.argmax(1) == labels).float().mean().item()
-
-    floor = fit(after) - SLACK * absent.float().mean().item()
-    steps = [step / 20 for step in range(21)]
-    kept = next(share for share in steps if share == 1 or fit(before.lerp(after, share)) >= floor)
-    logits = before.lerp(after, kept)
-    change = logits - before
-    gained = (change.gather(1, labels[:, None]).mean() - change[:, absent].mean()).clamp(min=0)
-    floor -= SLACK * absent.float().mean().item()
-    lifts = [LIFT * share * gained * absent for share in reversed(steps)]
-    lift = next((lift for lift in lifts if fit(logits + lift) >= floor), 0)
-    return linear_head(
-        start.weight.lerp(head.weight, kept), start.bias.lerp(head.bias, kept) + lift
-    )

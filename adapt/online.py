@@ -8,7 +8,6 @@ import torch
 from PIL import Image, ImageOps
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from torch import Tensor
 
 from ..core.backbone import Backbone
 from ..core.classes import UNKNOWN, Classes
@@ -61,7 +60,9 @@ class StreamAdapter:
         """A label and a confidence for each image, given as a PIL image, bytes or a path."""
         if not batch:
             return []
-        fresh = self._observe([_open(item) for item in batch])
+        fresh = self._embed(batch)
+        for name, model in self._sources.items():
+            fresh[f"source/{name}"] = model.logits(fresh[f"student/{name}"])
         evidence = {
             name: torch.cat([self._seen.get(name, rows[:0]), rows]) for name, rows in fresh.items()
         }
@@ -93,15 +94,13 @@ class StreamAdapter:
             )
         self._seen = {name: rows.clone() for name, rows in load_file(path).items()}
 
-    def _observe(self, images: Sequence[Image.Image]) -> Evidence:
-        found: dict[str, Tensor] = {
-            name: view.embed([view.preprocess.crop(image) for image in images])
-            for name, view in self._views.items()
-        }
-        return found | {
-            f"source/{name}": model.logits(found[f"student/{name}"])
-            for name, model in self._sources.items()
-        }
+    def _embed(self, batch: Sequence[Input]) -> Evidence:
+        crops = [
+            [view.preprocess.crop(image) for view in self._views.values()]
+            for image in map(_open, batch)
+        ]
+        views = zip(self._views.items(), zip(*crops, strict=True), strict=True)
+        return {name: view.embed(pixels) for (name, view), pixels in views}
 
 
 def _open(item: Input) -> Image.Image:

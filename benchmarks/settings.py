@@ -3,6 +3,7 @@
 python -m benchmarks.settings partial-set DATA/office31 --shared back_pack,bike,...
 """
 
+from collections.abc import Sequence
 from itertools import permutations
 from pathlib import Path
 from typing import Annotated
@@ -10,8 +11,11 @@ from typing import Annotated
 import typer
 from numpy.random import default_rng
 
+from domainbridge.adapt.consensus import Evidence
 from domainbridge.adapt.online import StreamAdapter
 from domainbridge.core.classes import read_classes
+from domainbridge.core.features import Features
+from domainbridge.core.scan import Picture
 from domainbridge.core.settings import resolve_settings
 
 from .draws import class_of, shuffled, write_list
@@ -29,6 +33,13 @@ from .harness import (
 
 app = typer.Typer(add_completion=False)
 Shared = Annotated[str, typer.Option(help="The shared classes, separated by commas.")]
+
+
+class CachedStream(StreamAdapter):
+    """Takes scanned pictures, whose cached embeddings are the ones that it would compute."""
+
+    def _embed(self, batch: Sequence[Picture]) -> Evidence:
+        return {name: Features(view).embeddings(batch) for name, view in self._views.items()}
 
 
 def _tasks(data: Path) -> list[tuple[str, Path, Path]]:
@@ -98,11 +109,9 @@ def test_time(data: Path, values: Set = None) -> None:
         if task not in bench.rows:
             settings, model = resolve_settings(bench.settings), bench.source_model(source)
             stream = shuffled(pictures_of(target), default_rng(0))
-            adapter = StreamAdapter(classes_of(target), settings, [model])
+            adapter = CachedStream(classes_of(target), settings, [model])
             batches = [stream[start : start + 64] for start in range(0, len(stream), 64)]
-            decided = [
-                one for batch in batches for one in adapter.predict([p.read() for p in batch])
-            ]
+            decided = [one for batch in batches for one in adapter.predict(batch)]
             bench.record(task, {"stream": bench.score(predictions(stream, decided), target)})
     print("mean", averaged(list(bench.rows.values())))
 

@@ -29,17 +29,20 @@ def joint_space(views: Sequence[View]) -> Tensor:
 
 def _half_whiten(embeddings: Tensor) -> Tensor:
     x = F.normalize(embeddings, dim=1)
-    x = x - x.mean(0)
-    if len(x) < x.shape[1]:
-        variances, scores = torch.linalg.eigh((x @ x.T).double())
-        scores = scores * variances.clamp(min=0).sqrt()
-    else:
-        variances, axes = torch.linalg.eigh((x.T @ x).double())
-        scores = x.double() @ axes[:, -DIMENSIONS:]
-    variances, scores = variances.flip(0)[:DIMENSIONS].clamp(min=0), scores.flip(1)[:, :DIMENSIONS]
+    directions, sizes = _principal_components(x - x.mean(0))
     # N images pin down only about N / 8 directions; the rest are not blown up.
-    floor = variances[min(len(variances) - 1, len(x) // 8)]
-    return F.normalize(scores / (variances + floor + 1e-9) ** 0.25, dim=1).float()
+    floor = sizes[min(len(sizes) - 1, len(x) // 8)]
+    return F.normalize(directions * sizes / (sizes**2 + floor**2 + 1e-9) ** 0.25, dim=1)
+
+
+def _principal_components(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The leading left singular vectors and values, by subspace iteration from a fixed start."""
+    start = torch.randn(x.shape[1], 2 * DIMENSIONS, generator=torch.Generator().manual_seed(0))
+    basis = torch.linalg.qr(x @ start).Q
+    for _ in range(3):
+        basis = torch.linalg.qr(x @ (x.T @ basis)).Q
+    rotation, sizes, _ = torch.linalg.svd(basis.T @ x, full_matrices=False)
+    return basis @ rotation[:, :DIMENSIONS], sizes[:DIMENSIONS]
 
 
 def group_copies(points: Tensor) -> Tensor:

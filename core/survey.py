@@ -48,9 +48,14 @@ def fitted_vectors(
     return F.normalize(F.normalize(vectors.mean(0), dim=1) + F.normalize(fitting, dim=1), dim=1)
 
 
+def class_bias(logits: Tensor) -> Tensor:
+    """What to add [C] to CLIP's logits [N, C] to undo its liking for some names over others."""
+    return -DEBIAS * trust_in_folder(logits) * background(logits)
+
+
 def debias(logits: Tensor) -> Tensor:
-    """CLIP's logits as refinement takes them, less its liking for some names over others."""
-    return TEACHER_SCALE * (logits - DEBIAS * trust_in_folder(logits) * background(logits))
+    """CLIP's logits as refinement takes them."""
+    return TEACHER_SCALE * (logits + class_bias(logits))
 
 
 def refined_zero_shot(job: Job, clip: Clip) -> Tensor:
