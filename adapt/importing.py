@@ -9,6 +9,7 @@ import logging
 import re
 import shutil
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -28,6 +29,19 @@ log = logging.getLogger(__name__)
 SHOT_FILES = ("source_F.pt", "source_B.pt", "source_C.pt")
 SEAL_FILE = "fingerprint"
 CHECKPOINT_SUFFIXES = (".pt", ".pth", ".tar", ".bin", ".ckpt", ".safetensors")
+
+
+def import_source_models(
+    given: Sequence[str | Path | nn.Module], classes: Classes | None, settings: Settings
+) -> tuple[tuple[Path, ...], Classes]:
+    """Each model's folder, and the classes: the first model's if none were named."""
+    folders = []
+    for model in given:
+        folder, classes = import_source_model(model, classes, settings)
+        folders.append(folder)
+    if classes is None:
+        raise UserError("No classes were named: give them, or a source model that has them.")
+    return tuple(folders), classes
 
 
 def import_source_model(

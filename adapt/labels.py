@@ -5,11 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from ..core.classes import UNKNOWN
-from ..core.clip import load_clip
+from ..core.clip import Clip, load_clip
 from ..core.errors import UserError
 from ..core.features import Features
 from ..core.graph import group_means
@@ -81,10 +82,16 @@ def read_labels(folder: Path) -> Labels:
     return Labels(**load_file(folder / LABELS_FILE))
 
 
-def label_target(job: Job, auxiliary: Path | None, out: Path) -> None:
+def label_target(job: Job, out: Path) -> None:
     """Weigh the teachers, refine their labels over the graph, and set images aside."""
     refine = job.settings.refine
-    found = _refined(job) if refine.enabled else _unrefined(job)
+    evidence = _gather_evidence(job) if refine.enabled else {}
+    clip = load_clip(job.settings)
+    evidence["clip"] = Features(clip, "Embedding the target with CLIP").embeddings(job.sample)
+    if refine.enabled:
+        found = find_consensus(evidence, clip, job.classes, job.settings)
+    else:
+        found = _unrefined(job, clip)
     merged, panel = group_means(found.beliefs, found.groups), found.panel
     prior = merged.mean(0) if refine.enabled else torch.ones(len(job.classes)) / len(job.classes)
     held_out = hold_out(merged.argmax(1), refine.holdout, job.settings.seed)[found.groups]
@@ -95,6 +102,7 @@ def label_target(job: Job, auxiliary: Path | None, out: Path) -> None:
     summary = {
         "prior": dict(zip(job.classes.labels, prior.tolist(), strict=False)),
         "teachers": {"CLIP": panel.clip, **sources},
+        "target_mean": F.normalize(evidence["clip"].mean(0), dim=0).tolist(),
         "notes": panel.notes,
     }
     write_json(out / "summary.json", summary)
@@ -109,17 +117,10 @@ def hold_out(labels: Tensor, share: float, seed: int) -> Tensor:
     return mask & (torch.bincount(labels)[labels] > 1)
 
 
-def _refined(job: Job) -> Consensus:
-    evidence = _gather_evidence(job)
-    clip = load_clip(job.settings)
-    evidence["clip"] = Features(clip, "Embedding the target with CLIP").embeddings(job.sample)
-    return find_consensus(evidence, clip, job.classes, job.settings)
-
-
-def _unrefined(job: Job) -> Consensus:
+def _unrefined(job: Job, clip: Clip) -> Consensus:
     if job.settings.open_set:
         raise UserError("--open-set needs label refinement: set refine.enabled=true.")
-    beliefs = refined_zero_shot(job, load_clip(job.settings))
+    beliefs = refined_zero_shot(job, clip)
     panel = Panel(1.0, [1.0] * len(job.source_models), [])
     return Consensus(beliefs, torch.arange(len(beliefs)), torch.arange(0), panel, panel.sources)
 

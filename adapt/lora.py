@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import open_clip
 import torch
 from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import LoraLayer
@@ -49,14 +48,7 @@ def export_clip(clip: Clip, adapted: Any, folder: Path) -> None:
 
     The adapters are merged into the published weights, not the rounded copy that training used.
     """
-    with torch.device("meta"):
-        model = open_clip.CLIP(**clip.weights.model_cfg)
-    state = open_clip.factory.load_state_dict(str(clip.weights.checkpoint))
-    if set(state) != set(
-        model.state_dict()
-    ):  # An older layout, which open_clip converts on loading.
-        open_clip.load_checkpoint(model.to_empty(device="cpu"), str(clip.weights.checkpoint))
-        state = model.state_dict()
+    state = {name: _smallest(tensor) for name, tensor in clip.weights.tensors()}
     for name, layer in clip.model.named_modules():
         if isinstance(layer, LoraLayer):
             attention, projection = name.rsplit(".", 1)
@@ -70,3 +62,8 @@ def export_clip(clip: Clip, adapted: Any, folder: Path) -> None:
     write_json(folder / CONFIG_FILE, config)
     adapted.save_pretrained(folder / "adapter")
     (folder / "adapter" / "README.md").unlink(missing_ok=True)  # peft's blank model card
+
+
+def _smallest(tensor: Tensor) -> Tensor:
+    """In float16 if that loses nothing, as with most of OpenAI's weights."""
+    return tensor.half() if tensor.half().to(tensor.dtype).equal(tensor) else tensor

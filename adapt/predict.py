@@ -18,7 +18,7 @@ from ..core.images import Preprocess
 from ..core.progress import track
 from ..core.scan import no_images_error, reason_to_skip
 from ..core.settings import Settings
-from ..core.sources import ImageFile, list_images
+from ..core.sources import ImageFile, Images, list_images
 from ..core.storage import read_json
 from .importing import import_source_model
 from .importing_classes import match_outputs
@@ -43,7 +43,7 @@ class Predicted:
 
 def predict(
     model: str | Path | nn.Module,
-    images: Path,
+    images: Images,
     out: Path,
     settings: Settings,
     classes: Classes | None = None,

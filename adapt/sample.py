@@ -12,7 +12,7 @@ import jinja2
 from ..core.errors import UnreadableImage, UserError
 from ..core.images import decode
 from ..core.lists import read_list
-from ..core.sources import ImageFile, list_images
+from ..core.sources import ImageFile, list_images, one_or_several
 from ..core.storage import read_json, replacing
 from .predictions import read_predictions, write_table
 
@@ -35,11 +35,12 @@ def write_sample(run: Path, n: int, seed: int, out: Path | None = None) -> Path:
     page = sheet.with_name(f"{sheet.name.removesuffix('.csv')}.html")
     _protect(sheet, page)
     predicted = {row.path for row in read_predictions(run / "predictions.csv")}
-    files = [file for file in list_images(Path(record["images"])) if file.name in predicted]
+    images = one_or_several(map(Path, record["images"]))
+    files = [file for file in list_images(images) if file.name in predicted]
     random.Random(seed).shuffle(files)
     drawn = list(islice(_with_thumbnails(files), n))
     if not drawn:
-        raise UserError(f"The run's images are no longer in {record['images']}: run it again.")
+        raise UserError(f"The run's images have left {record['images'][0]}: run it again.")
     html = jinja2.Template(TEMPLATE.read_text(encoding="utf-8"), autoescape=True).render(
         sheet=sheet.name, classes=record.get("classes"), thumbnails=[one for _, one in drawn]
     )

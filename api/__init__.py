@@ -6,7 +6,7 @@ caller's mistakes raise `UserError`. Torch and Prefect are imported by the funct
 
 from ..core.errors import UserError
 from .arguments import settings
-from .models import evaluate, export, predict, sample, train_source
+from .models import evaluate, export, predict, sample, stream, train_source
 from .operating import deploy, rollback, serve
 from .pipeline import build_aux, demo, distill, finetune, run
 from .pools import index, search
@@ -28,5 +28,6 @@ __all__ = [
     "search",
     "serve",
     "settings",
+    "stream",
     "train_source",
 ]

@@ -9,8 +9,11 @@ from pydantic import BaseModel
 
 from ..core.classes import Classes, read_classes
 from ..core.settings import Settings, resolve_settings
+from ..core.sources import Images, one_or_several
 
 PathArgument = str | PathLike[str]
+ImagesArgument = PathArgument | Sequence[PathArgument]
+"""A folder, a list file or a shard, or several of them."""
 ClassesArgument = str | Path | Sequence[str] | None
 """A file with a name per line, names separated by commas, or a sequence of names."""
 SettingsArgument = Mapping[str, Any] | Settings | None
@@ -29,6 +32,10 @@ def settings(recipe: str = "fast") -> list[Setting]:
 
 def as_path(given: PathArgument) -> Path:
     return Path(given).expanduser()
+
+
+def as_images(given: ImagesArgument) -> Images:
+    return one_or_several(map(as_path, [given] if isinstance(given, str | PathLike) else given))
 
 
 def as_classes(given: ClassesArgument) -> Classes | None:

@@ -26,7 +26,7 @@ app = typer.Typer(
     no_args_is_help=True,
 )
 
-Images = Annotated[Path, Argument(help="A folder, a list file or webdataset shards.")]
+Images = Annotated[list[Path], Argument(help="Folders, list files or webdataset shards.")]
 Labelled = Annotated[Path, Argument(help="A folder per class, or a list of paths and labels.")]
 RunFolder = Annotated[Path, Argument(metavar="DIR", help="A run's output folder.")]
 POOL = "Shards, a captioned folder, or a table of URLs and captions; a path or an fsspec URL."
@@ -158,10 +158,14 @@ def evaluate(
     against: Annotated[
         Path | None, Option(metavar="OLD.csv", help="Predictions to compare with.")
     ] = None,
+    source: Annotated[
+        tuple[Path, Path] | None,
+        Option(metavar="FILE.csv LABELLED", help="The source domain's, for the harmonic mean."),
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Score predictions against labels."""
-    evaluation = api.evaluate(predictions, labelled, against)
+    evaluation = api.evaluate(predictions, labelled, against, source)
     _say(json.dumps(evaluation.as_json(), indent=2) if as_json else evaluation.render())
 
 

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..core.errors import UserError
 from .arguments import (
     ClassesArgument,
+    ImagesArgument,
     PathArgument,
     SettingsArgument,
     as_classes,
+    as_images,
     as_path,
     as_settings,
 )
 
 if TYPE_CHECKING:
     from ..adapt.evaluate import Evaluation
+    from ..adapt.online import StreamAdapter
     from ..adapt.predict import Predicted
 
 TRAINING_FILE = "training.json"
@@ -25,7 +29,7 @@ TRAINING_FILE = "training.json"
 
 def predict(
     model: Any,
-    images: PathArgument,
+    images: ImagesArgument,
     out: PathArgument,
     *,
     classes: ClassesArgument = None,
@@ -41,20 +45,45 @@ def predict(
     named, settings = as_classes(classes), as_settings(settings)
     from ..adapt.predict import predict
 
-    return predict(model, as_path(images), as_path(out), settings, named, module)
+    return predict(model, as_images(images), as_path(out), settings, named, module)
+
+
+def stream(
+    classes: ClassesArgument = None,
+    *,
+    source_models: Sequence[Any] = (),
+    settings: SettingsArgument = None,
+    memory: int = 2000,
+) -> StreamAdapter:
+    """An object that predicts batches as they come, adapting to the last `memory` images.
+
+    It has `predict(batch)`, `save(path)` and `resume(path)`.
+    """
+    named, settings = as_classes(classes), as_settings(settings)
+    from ..adapt.importing import import_source_models
+    from ..adapt.online import StreamAdapter
+
+    folders, named = import_source_models(source_models, named, settings)
+    return StreamAdapter(named, settings, folders, memory)
 
 
 def evaluate(
-    predictions: PathArgument, labelled: PathArgument, against: PathArgument | None = None
+    predictions: PathArgument,
+    labelled: PathArgument,
+    against: PathArgument | None = None,
+    source: tuple[PathArgument, PathArgument] | None = None,
 ) -> Evaluation:
     """Score a predictions file by a folder per class or a list of labels.
 
-    With `against`, an older predictions file, the two are also compared image by image.
+    With `against`, an older predictions file, the two are also compared image by image. With
+    `source`, the model's predictions and the labels on its source domain, the harmonic mean of the
+    two accuracies is given too.
     """
     from ..adapt.evaluate import evaluate
 
     older = None if against is None else as_path(against)
-    return evaluate(as_path(predictions), as_path(labelled), older)
+    home = source and (as_path(source[0]), as_path(source[1]))
+    return evaluate(as_path(predictions), as_path(labelled), older, source=home)
 
 
 def sample(run: PathArgument, n: int = 100, seed: int = 0, out: PathArgument | None = None) -> Path:

@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, Any
 from ..core.errors import UserError
 from .arguments import (
     ClassesArgument,
+    ImagesArgument,
     PathArgument,
     SettingsArgument,
     as_classes,
+    as_images,
     as_path,
     as_settings,
 )
@@ -26,7 +28,7 @@ if TYPE_CHECKING:
 
 
 def run(
-    images: PathArgument,
+    images: ImagesArgument,
     classes: ClassesArgument = None,
     *,
     out: PathArgument,
@@ -41,7 +43,7 @@ def run(
     """Adapt a classifier to `images` and publish it in `out`, reusing whatever is done already.
 
     Args:
-        images: A folder, a list file or webdataset shards.
+        images: A folder, a list file or webdataset shards; or several, for one model of all.
         classes: May be left out when a source model records its classes.
         out: Files there that no run wrote are never destroyed.
         pool: A path or fsspec URL. Without one, `index` and `build-aux` are skipped.
@@ -60,7 +62,7 @@ def run(
     several = source_models if isinstance(source_models, list | tuple) else [source_models]
     request = Request(
         name=folder.name,
-        images=as_path(images).resolve(),
+        images=as_images(images),
         out=folder,
         classes=as_classes(classes),
         settings=as_settings(settings),
@@ -74,17 +76,17 @@ def run(
     return run_request(request)
 
 
-def build_aux(images: PathArgument, classes: ClassesArgument = None, **options: Any) -> Outcome:
+def build_aux(images: ImagesArgument, classes: ClassesArgument = None, **options: Any) -> Outcome:
     """`run`, as far as the auxiliary shards."""
     return run(images, classes, until="build-aux", **options)
 
 
-def finetune(images: PathArgument, classes: ClassesArgument = None, **options: Any) -> Outcome:
+def finetune(images: ImagesArgument, classes: ClassesArgument = None, **options: Any) -> Outcome:
     """`run`, as far as the adapted CLIP."""
     return run(images, classes, until="finetune", **options)
 
 
-def distill(images: PathArgument, classes: ClassesArgument = None, **options: Any) -> Outcome:
+def distill(images: ImagesArgument, classes: ClassesArgument = None, **options: Any) -> Outcome:
     """`run`, as far as the student and the predictions, which is all of it."""
     return run(images, classes, until="distill", **options)
 

@@ -140,7 +140,7 @@ class Bench:
             inputs.append(pool)
             auxiliary = make("build-aux", partial(build_auxiliary, job, index)) / "auxiliary"
         inputs.append(list(map(str, job.source_models)))
-        labels = make("label", partial(label_target, job, auxiliary))
+        labels = make("label", partial(label_target, job))
         if settings.finetune.enabled:
             tuned = make("finetune", partial(finetune, job, labels, auxiliary))
         if settings.distill.enabled:

@@ -139,7 +139,9 @@ def _build(weights: ClipWeights, compute: Compute) -> open_clip.CLIP:
     for block in blocks:
         block.attn.to(compute.dtype)
         block.mlp.to(compute.dtype)
-    open_clip.load_checkpoint(model.to_empty(device="cpu"), str(weights.checkpoint))
+    places = model.to_empty(device="cpu").state_dict()
+    for name, tensor in weights.tensors():
+        places[name].copy_(tensor)
     for block in blocks:
         block.attn = SplitAttention(block.attn)
     compute.place_frozen(model)

@@ -1,5 +1,6 @@
 """Find an open_clip model's configuration and weights, without loading it."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 from open_clip import factory
 from open_clip.transform import PreprocessCfg, merge_preprocess_dict
 from open_clip.transformer import ResidualAttentionBlock, VisionTransformer
+from safetensors import safe_open
 from torch import Tensor
 
 from .errors import UserError
@@ -37,6 +39,19 @@ class ClipWeights:
         size, given = self.model_cfg["vision_cfg"].get("image_size", 224), self.preprocess_cfg
         squash, mean, std = given["resize_mode"] == "squash", given["mean"], given["std"]
         return Preprocess(size, size, squash, given["interpolation"], tuple(mean), tuple(std))
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """The published weights by open_clip's names, with one in memory at a time if possible."""
+        model = empty_clip(self.model_cfg)
+        shapes = {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
+        if self.checkpoint.suffix == ".safetensors":
+            with safe_open(self.checkpoint, "pt", backend="pread") as file:
+                if {name: file.get_slice(name).get_shape() for name in file.keys()} == shapes:  # noqa: SIM118
+                    yield from ((name, file.get_tensor(name)) for name in shapes)
+                    return
+        # open_clip converts other layouts as it loads them.
+        open_clip.load_checkpoint(model.to_empty(device="cpu"), str(self.checkpoint))
+        yield from model.state_dict().items()
 
 
 def find_weights(model: str, pretrained: str) -> ClipWeights:

@@ -43,8 +43,8 @@ def refine_labels(logits: Tensor, points: Tensor, settings: RefineSettings) -> T
 
     def settle(scores: Tensor) -> Tensor:
         spread = graph.spread(rebalance(scores, strength).softmax(1), settings.spread)
-        # Following the counts a second time would swallow the rare classes.
-        return rebalance(SHARPNESS * (spread + 1e-6).log(), max(strength, 0)).softmax(1)
+        # Following the counts in full a second time would swallow the rare classes.
+        return rebalance(SHARPNESS * (spread + 1e-6).log(), max(strength, strength / 2)).softmax(1)
 
     teacher = TEACHER_WEIGHT * rebalance(logits, strength)
     beliefs, weight = settle(logits), MEANS_WEIGHT * trust_in_folder(logits)

@@ -7,12 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 from .errors import UnreadableImage, UserError
 from .images import decode
 from .progress import track
-from .sources import ImageFile, list_images
+from .sources import ImageFile, Images, list_images
 from .storage import digest, home, key_of
 
 _SCHEMA = "CREATE TABLE IF NOT EXISTS scans (place TEXT PRIMARY KEY, stamp, digest)"
@@ -55,7 +54,7 @@ class Scan:
         return key_of([picture.digest for picture in self.distinct])
 
 
-def scan_images(source: Path) -> Scan:
+def scan_images(source: Images) -> Scan:
     """Scan a folder, list file or shard, which must hold a readable image."""
     scan = scan_files(list_images(source))
     if not scan.pictures:
@@ -63,11 +62,12 @@ def scan_images(source: Path) -> Scan:
     return scan
 
 
-def no_images_error(source: Path, skipped: dict[str, str]) -> UserError:
+def no_images_error(source: Images, skipped: dict[str, str]) -> UserError:
+    place = " and ".join(map(str, source)) if isinstance(source, tuple) else source
     if not skipped:
-        return UserError(f"There are no images in {source}: check the path.")
+        return UserError(f"There are no images in {place}: check the path.")
     name, reason = next(iter(skipped.items()))
-    return UserError(f"None of the {len(skipped)} images in {source} reads ({name}: {reason}).")
+    return UserError(f"None of the {len(skipped)} images in {place} reads ({name}: {reason}).")
 
 
 def scan_files(files: Iterable[ImageFile]) -> Scan:

@@ -1,9 +1,11 @@
 """List the image files in a folder, a list file or webdataset shards, without opening them."""
 
+import os
 import stat
 import tarfile
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import chain, permutations
 from pathlib import Path
 
 from .errors import UserError
@@ -38,9 +40,22 @@ class ImageFile:
             return file.read(self.size)
 
 
-def list_images(source: Path) -> Iterator[ImageFile]:
-    """The images of `source` in a fixed order, named relative to it."""
-    if source.is_dir():
+Images = Path | tuple[Path, ...]
+"""A folder, a list file or a shard; or several of them, which are then one target."""
+
+
+def one_or_several(sources: Iterable[Path]) -> Images:
+    distinct = tuple(dict.fromkeys(source.resolve() for source in sources))
+    if not distinct:
+        raise UserError("No images were named: give a folder, a list file or a .tar shard.")
+    return distinct[0] if len(distinct) == 1 else distinct
+
+
+def list_images(source: Images) -> Iterator[ImageFile]:
+    """The images of `source` in a fixed order, named relative to it or to the common folder."""
+    if isinstance(source, tuple):
+        yield from _list_several(source)
+    elif source.is_dir():
         for path in walk(source):
             name = path.relative_to(source).as_posix()
             if path.suffix.lower() == ".tar":
@@ -57,6 +72,19 @@ def list_images(source: Path) -> Iterator[ImageFile]:
         yield ImageFile(source.name, source)
     else:
         yield from _shard_images(source, prefix="")
+
+
+def _list_several(sources: tuple[Path, ...]) -> Iterator[ImageFile]:
+    for outer, inner in permutations(sources, 2):
+        if inner.is_relative_to(outer):
+            raise UserError(f"{inner} is inside {outer}: name only one of them.")
+    root = Path(os.path.commonpath(sources))
+    for source in sources:
+        files, prefix = list_images(source), source.relative_to(root).as_posix()
+        if (first := next(files, None)) is None:
+            raise UserError(f"There are no images in {source}: check the path.")
+        for file in chain([first], files):
+            yield replace(file, name=prefix if is_image_name(prefix) else f"{prefix}/{file.name}")
 
 
 def is_list_file(source: Path) -> bool:

@@ -13,6 +13,7 @@ from ..core.classes import Classes, read_classes
 from ..core.errors import UserError
 from ..core.settings import Settings, flatten, resolve_settings
 from ..core.settings.base import Section
+from ..core.sources import one_or_several
 from ..core.storage import read_text
 from .request import Request, pool_address
 
@@ -33,7 +34,7 @@ class Pool(Section):
 
 
 class Domain(Section):
-    images: str
+    images: str | list[str]
     out: str
     classes: str | list[str] | None = None
     source_models: list[str] = Field(default_factory=list)
@@ -80,7 +81,7 @@ class Config:
         domain = self.domains[name]
         return Request(
             name,
-            self.locate(domain.images),
+            one_or_several(self.images(name)),
             self.locate(domain.out),
             self._classes(domain),
             self.settings(name, overrides),
@@ -88,6 +89,10 @@ class Config:
             tuple(map(self._path_or_name, domain.source_models)),
             **options,
         )
+
+    def images(self, name: str) -> list[Path]:
+        given = self.domains[name].images
+        return list(map(self.locate, [given] if isinstance(given, str) else given))
 
     def locate(self, path: str) -> Path:
         """Backslashes separate folders, whichever system the file was written on."""

@@ -38,7 +38,7 @@ def _stages(run: Run) -> list[Path | None]:
             index = build_index(run.request.pool, run.settings, run.request.redo == "index")
         auxiliary = build_auxiliary(run, index)
     if run.wants("label"):
-        labels = label_target(run, auxiliary)
+        labels = label_target(run)
         if run.wants("finetune"):
             finetuned = finetune(run, labels, auxiliary)
         if run.wants("distill"):
@@ -70,11 +70,11 @@ def build_auxiliary(run: Run, index: Path) -> Path:
 
 
 @task(name="label")
-def label_target(run: Run, auxiliary: Path | None) -> Path:
+def label_target(run: Run) -> Path:
     def work(out: Path) -> None:
         from ..adapt.labels import label_target
 
-        label_target(run.job, auxiliary, out)
+        label_target(run.job, out)
 
     return run.stage("label", work)
 

@@ -91,7 +91,7 @@ def _run_domains(
     config = Config(Path(path))
     names, options = config.names(domain), {"until": until, "guarded": not force}
     chosen = [config.domains[name] for name in names]
-    inputs = [*filter(None, [config.pool]), *(config.locate(one.images) for one in chosen)]
+    inputs = [*filter(None, [config.pool]), *(path for one in names for path in config.images(one))]
     with using_cluster(inputs, [config.locate(one.out) for one in chosen]):
         if until == "index":
             _index(config, names, overrides, redo == "index")

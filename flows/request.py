@@ -11,7 +11,7 @@ from ..core.classes import Classes
 from ..core.errors import UserError
 from ..core.scan import no_images_error
 from ..core.settings import Settings
-from ..core.sources import list_images
+from ..core.sources import Images, list_images
 from .output import OutputFolder
 from .stages import STEPS, Step
 
@@ -24,7 +24,7 @@ class Request:
     """
 
     name: str
-    images: Path
+    images: Images
     out: Path
     classes: Classes | None
     settings: Settings

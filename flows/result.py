@@ -113,12 +113,13 @@ class Result:
         chosen = self.before.record if self.before and "recommend" in self.carried else {}
         chosen = self.summary("recommend") or chosen
         stale = [name for name, stage in self.carried.items() if stage["state"] == "stale"]
+        places = request.images if isinstance(request.images, tuple) else [request.images]
         return {
             "format": FORMAT,
             "domainbridge": version("domainbridge"),
             "domain": request.name,
             "finished": datetime.now(UTC).isoformat(timespec="seconds"),
-            "images": str(request.images),
+            "images": list(map(str, places)),
             "image_count": len(target.pictures),
             "classes": list(run.job.classes.labels),
             "pool": request.pool,

@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..adapt.importing import import_source_model
+from ..adapt.importing import import_source_models
 from ..adapt.model_store import model_fingerprint
 from ..core.job import Job
 from ..core.scan import scan_images
@@ -113,9 +113,6 @@ def _given(name: str, made: Made) -> str:
 
 
 def _read_inputs(request: Request) -> Job:
-    target, classes, folders = scan_images(request.images), request.classes, []
-    for given in request.source_models:
-        folder, classes = import_source_model(given, classes, request.settings)
-        folders.append(folder)
-    assert classes is not None
-    return Job(target, classes, request.settings, tuple(folders), request.filters, request.loss)
+    target, settings = scan_images(request.images), request.settings
+    folders, classes = import_source_models(request.source_models, request.classes, settings)
+    return Job(target, classes, settings, folders, request.filters, request.loss)

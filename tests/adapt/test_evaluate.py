@@ -98,7 +98,7 @@ def run(tmp_path, paint):
     (images / "red" / "red-0-0.png").rename(images / "=1+1.png")
     rows = (Prediction(file.name, "=red", 1) for file in list_images(images))
     write_predictions(tmp_path / "run" / "predictions.csv", rows)
-    record = {"images": str(images), "classes": ["=red", "<b>green"]}
+    record = {"images": [str(images)], "classes": ["=red", "<b>green"]}
     (tmp_path / "run" / "run.json").write_text(json.dumps(record))
     return tmp_path / "run"
 

@@ -55,7 +55,7 @@ def run(job, out, auxiliary=None):
     labels, tuned, distilled, final = (out / name for name in ("l", "f", "d", "r"))
     for folder in (labels, tuned, distilled, final):
         folder.mkdir(parents=True, exist_ok=True)
-    label_target(job, auxiliary, labels)
+    label_target(job, labels)
     finetune(job, labels, auxiliary, tuned)
     distill(job, labels, tuned, auxiliary, distilled)
     recommend(job, labels, tuned, distilled, final)
@@ -111,7 +111,7 @@ def test_a_resumed_run_equals_an_unbroken_one(
 def test_auxiliary_images_alone_teach_clip_their_classes(make_job, data, tmp_path):
     values = {"finetune.target_weight": 0, "finetune.epochs": 30, "finetune.learning_rate": 0.02}
     job = make_job(values | {"finetune.gce_q": 0}, source=False)
-    label_target(job, None, tmp_path)
+    label_target(job, tmp_path)
     finetune(job, tmp_path, data / "auxiliary", tmp_path)
     model = load_classifier(tmp_path / "clip", job.settings)
     decided = zip(job.sample, model.decide(model.embeddings(job.sample)), strict=True)

@@ -95,3 +95,18 @@ def test_a_wrong_source_says_what_is_wrong(tmp_path, name, message):
         (tmp_path / other).write_text("1.png", encoding="utf-16")
     with pytest.raises(UserError, match=message):
         scan_images(tmp_path / name)
+
+
+def test_several_folders_are_named_from_the_folder_that_holds_them(tmp_path, paint):
+    first, second = paint(tmp_path / "a/day", 1), paint(tmp_path / "b", 1)
+    names = [file.name for file in list_images((first, second))]
+    assert (len(names), names[0], names[-1]) == (
+        6,
+        "a/day/deep_blue/deep_blue-0-0.png",
+        "b/red/red-0-0.png",
+    )
+    with pytest.raises(UserError, match="is inside"):
+        list(list_images((first, first / "red")))
+    (tmp_path / "empty").mkdir()
+    with pytest.raises(UserError, match=r"no images in .*empty"):
+        list(list_images((first, tmp_path / "empty")))

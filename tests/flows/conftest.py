@@ -70,7 +70,7 @@ class StandIns:
         summary["galleries"] = self.galleries
         self._write("build-aux", out, "auxiliary/alpha-0.1/0.tar", kept, **summary)
 
-    def label_target(self, job, auxiliary, out):
+    def label_target(self, job, out):
         self._write("label", out, "labels.json", job.settings.seed, notes=["A note."])
 
     def finetune(self, job, labels, auxiliary, out):

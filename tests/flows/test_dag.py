@@ -68,7 +68,7 @@ def test_a_run_leaves_every_output_and_lists_what_it_skipped(finished):
     out = finished / "out"
     record = json.loads((out / "run.json").read_text())
     assert record["skipped"] == {"green/green-0-3-broken.jpg": "not an image"}
-    assert record["images"] == str(finished / "images")
+    assert record["images"] == [str(finished / "images")]
     assert {"student", "clip", "report.html", record["recommended"]} <= {
         p.name for p in out.iterdir()
     }
