@@ -15,6 +15,8 @@ from ..core.errors import UserError
 from ..core.sources import walk
 
 URL = r"^[A-Za-z][A-Za-z0-9+.-]*://"
+SECRET = r"(?i)://[^/]*:[^/]*@|^https?://([^/]*@|.*\?)"
+"""A password in any URL, or a token where web addresses carry one."""
 REVISION_FIELDS = ("blob_id", "ETag", "etag", "Last-Modified", "LastModified", "mtime", "created")
 """What file systems call a file's version, the most exact first."""
 
@@ -42,6 +44,11 @@ def is_remote(place: str) -> bool:
 
 def locate(pool: str) -> str:
     """The one spelling of a pool: a URL, or an absolute path."""
+    if re.search(SECRET, pool):
+        raise UserError(
+            "The pool's URL has a login or a query, which would be stored with every run: leave "
+            "it out, and put credentials in fsspec's configuration."
+        )
     pool = pool.removeprefix("file://")
     return pool.rstrip("/") if is_remote(pool) else str(Path(pool).expanduser().resolve())
 

@@ -1,5 +1,6 @@
 """What a search returns, and how it is put together from a row."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,12 @@ from ..core.sources import ImageFile
 from ..core.storage import digest
 from .files import is_remote
 from .manifest import IndexedPart
+
+SECRETS = re.compile(
+    r"(?<=://)[^/?#]*@|(?<=[?&])[\w-]*(?:sig|signature|token|credential|key|keyid|auth)=[^&#]*&?",
+    re.IGNORECASE,
+)
+"""A link's login, and the parameters that sign it."""
 
 
 @dataclass(frozen=True)
@@ -26,8 +33,8 @@ class RemoteImage:
 class Hit:
     """A caption that was found, and its image: a local `file`, a `url`, or a `remote` file.
 
-    `id` stays the same as the pool grows or moves. `embedding` is the image's, if the pool
-    publishes one made by the run's CLIP.
+    `id` stays the same as the pool grows or moves. `origin` is fit to publish. `embedding` is the
+    image's, of unit length, if the pool publishes one made by the run's CLIP.
     """
 
     id: str
@@ -45,7 +52,7 @@ def make_hit(
 ) -> Hit:
     file = remote = None
     if url := row.get("url"):
-        origin = url
+        origin = SECRETS.sub("", url).rstrip("?&")
     else:
         place, offset, size = row.get("path", part.place), row.get("offset", 0), row.get("size")
         origin = place.removeprefix(root) + (f"/{row['member']}" if "member" in row else "")
@@ -53,5 +60,5 @@ def make_hit(
             remote = RemoteImage(place, part.stamp, offset, size)
         else:
             file = ImageFile(origin, Path(place), offset, -1 if size is None else size)
-    name = digest(f"{origin}\0{row['caption']}".encode())
+    name = digest(f"{url or origin}\0{row['caption']}".encode())
     return Hit(name, row["caption"], score, origin, file, url, embedding, remote)

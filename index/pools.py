@@ -29,7 +29,7 @@ NUMBERED = re.compile(
 
 @dataclass(frozen=True)
 class Part:
-    """A shard, a table, or a run of images and their caption files, with any published vectors."""
+    """A shard, a table, or a run of images, each before its sidecars, with any embeddings."""
 
     kind: Literal["shard", "table", "sidecars"]
     files: tuple[PoolFile, ...]
@@ -140,11 +140,12 @@ def _with_features(
 def _sidecars(files: Sequence[PoolFile]) -> Iterator[Part]:
     """Parts end at names chosen by hash, so that a new file changes one part and shifts none."""
     captions = {file.stem: file for file in files if file.suffix == ".txt"}
+    records = {file.stem: file for file in files if file.suffix == ".json"}
     run: list[PoolFile] = []
     for image in files:
         caption = captions.get(image.stem) or captions.get(image.name)
         if caption and is_image_name(image.name):
-            run += [image, caption]
+            run += filter(None, [image, caption, records.get(caption.stem)])
             if int(key_of(image.name), 16) % FILES_PER_PART == 0:
                 yield Part("sidecars", tuple(run))
                 run = []

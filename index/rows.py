@@ -7,7 +7,8 @@ row that is left out (unsafe, or without a caption or an image) is all null.
 import html
 import json
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +25,15 @@ from .tables import SCORES, holds_urls, image_place, pc, read_table
 MAX_CAPTION = 1000
 """Characters kept of a caption: more than CLIP's context holds."""
 MAX_URL = 4096
-TAG_SCORES = {"NSFW": 1.0, "TRUE": 1.0, "1": 1.0, "UNSURE": 0.5}
+TAG_SCORES = {"NSFW": 1.0, "TRUE": 1.0, "YES": 1.0, "UNSURE": 0.5}
+SHARD_ROW = pa.schema(
+    {"caption": pa.string(), "member": pa.string(), "offset": pa.int64(), "size": pa.int64()}
+)
 
 Batch = dict[str, pa.Array]
 """`caption`, with `url`, `path`, or a shard's `member`, `offset` and `size`; perhaps `unsafe`."""
+Member = tuple[str, dict[str, Any]]
+"""The name of a shard's image, caption or record, and what it tells of its sample."""
 
 
 def write_rows(part: Part, path: Path, max_unsafe: float) -> dict[str, Any]:
@@ -102,11 +108,30 @@ def _unsafe_scores(batch: Batch) -> np.ndarray:
     """The highest of a row's flags, from 0 to 1."""
     scores = np.zeros(len(batch["caption"]))
     if "tag" in batch:
-        tags = pc.index_in(pc.utf8_upper(batch["tag"]), pa.array(TAG_SCORES))
-        scores = pa.array(TAG_SCORES.values()).take(tags).fill_null(0).to_numpy()
+        tags = pc.unique(batch["tag"])
+        scores = np.array([_score(tag) for tag in tags.to_pylist()], float)
+        scores = scores[pc.index_in(batch["tag"], tags).to_numpy()]
     for name in batch.keys() & SCORES:
         scores = np.fmax(scores, batch[name].to_numpy(zero_copy_only=False))
     return scores
+
+
+def _score(flag: object) -> float:
+    """A flag is a word, a truth value or a number."""
+    with suppress(ValueError):
+        return max(0.0, float(str(flag)))
+    return TAG_SCORES.get(str(flag).strip().upper(), 0.0)
+
+
+def _read_record(data: bytes) -> dict[str, Any]:
+    """What a sample's .json says: how `unsafe` it is, and perhaps a `spare` caption."""
+    record = json.loads(data)
+    record = record if isinstance(record, dict) else {}
+    flags = [_score(flag) for name, flag in record.items() if name.lower() in ("nsfw", *SCORES)]
+    known: dict[str, Any] = {"unsafe": max(flags)} if flags else {}
+    if isinstance(caption := record.get("caption", record.get("text")), str):
+        known["spare"] = caption.encode(errors="replace").decode()  # It may end in half an emoji.
+    return known
 
 
 def _table(part: Part) -> Iterator[Batch]:
@@ -123,76 +148,98 @@ def _table(part: Part) -> Iterator[Batch]:
 
 
 def _sidecars(part: Part) -> Iterator[Batch]:
-    images, captions = part.files[::2], part.files[1::2]
-    yield {
-        "caption": pa.array(map(_read_caption, captions), pa.string()),
-        "path": pa.array([image.place for image in images]),
-    }
+    samples: list[dict[str, Any]] = []
+    for file in part.files:
+        if file.suffix in (".txt", ".json"):
+            samples[-1] |= _read_sidecar(file)
+        else:
+            samples.append({"path": file.place})
+    yield _as_batch(samples, pa.schema({"caption": pa.string(), "path": pa.string()}))
 
 
-def _read_caption(caption: PoolFile) -> str:
-    with reading(caption.place) as file:
+def _read_sidecar(sidecar: PoolFile) -> dict[str, Any]:
+    with reading(sidecar.place) as file:
         data = file.read()
     try:
-        caption.place.encode()
-        return data.decode("utf-8-sig")
+        sidecar.place.encode()
+        text = data.decode("utf-8-sig")
+        return {"caption": text} if sidecar.suffix == ".txt" else _read_record(data)
     except UnicodeError as error:
-        raise UserError(f"{caption.place!r} is not UTF-8, in name or text: save it so.") from error
+        raise UserError(f"{sidecar.place!r} is not UTF-8, in name or text: save it so.") from error
+    except ValueError as error:
+        raise UserError(f"{sidecar.place} is damaged ({error}): mend or remove it.") from error
+
+
+def _as_batch(samples: Sequence[dict[str, Any]], schema: pa.Schema) -> Batch:
+    batch = {f.name: pa.array([sample.get(f.name) for sample in samples], f.type) for f in schema}
+    return batch | {"unsafe": np.array([sample.get("unsafe", 0) for sample in samples])}
 
 
 def _shard(part: Part) -> Iterator[Batch]:
     (shard,) = part.files
-    try:
-        samples = [sample for sample in _samples(shard) if "member" in sample]
-    except (tarfile.TarError, ValueError) as error:
-        raise UserError(
-            f"The shard {shard.place} is damaged ({error}): replace or remove it."
-        ) from error
-    types = {
-        "caption": pa.string(),
-        "member": pa.string(),
-        "offset": pa.int64(),
-        "size": pa.int64(),
-    }
-    batch = {name: pa.array([s.get(name) for s in samples], kind) for name, kind in types.items()}
-    flags = {
-        "caption": batch["caption"],
-        "tag": pa.array([str(sample.get("NSFW")) for sample in samples], pa.string()),
-        "punsafe": pa.array([sample.get("punsafe") for sample in samples], pa.float64()),
-    }
-    yield batch | {"unsafe": _unsafe_scores(flags)}
-
-
-def _samples(shard: PoolFile) -> list[dict[str, Any]]:
-    """Webdataset's rule: members whose names agree up to the first dot make one sample."""
     if shard.name.lower().endswith(".gz"):
         raise UserError(
             f"{shard.place} is compressed, so its images cannot be read singly: gunzip it."
         )
-    samples: dict[tuple[str, str], dict[str, Any]] = {}
+    try:
+        yield _as_batch(list(_samples(list(_members(shard)))), SHARD_ROW)
+    except (tarfile.TarError, ValueError) as error:
+        raise UserError(
+            f"The shard {shard.place} is damaged ({error}): replace or remove it."
+        ) from error
+
+
+def _samples(members: Sequence[Member]) -> Iterator[dict[str, Any]]:
+    """Webdataset's rule: members whose names agree up to the first dot make one sample.
+
+    Alone it would give `a.1.jpg` the caption `a.2.txt`, and `a.txt` the image `a.depth.png`, so
+    names that agree in full come first.
+    """
+    images = {_stem(name) for name, known in members if "member" in known}
+    paired = images & {_stem(name) for name, known in members if "member" not in known}
+    for group in _group(members, paired):
+        pictures = [name for name, known in group.items() if "member" in known]
+        if picture := max(pictures, key=lambda name: _stem(name) in paired, default=None):
+            sample = {field: value for known in group.values() for field, value in known.items()}
+            yield {"caption": sample.get("spare")} | sample | group[picture]
+
+
+def _group(members: Sequence[Member], paired: set[str]) -> list[dict[str, dict[str, Any]]]:
+    """A name that comes again, as in shards that were joined, starts a new sample."""
+    groups, latest = [], {}
+    for name, known in members:
+        folder, slash, last = name.rpartition("/")
+        key = _stem(name) if _stem(name) in paired else folder + slash + last.partition(".")[0]
+        if key not in latest or name in latest[key]:
+            latest[key] = {}
+            groups.append(latest[key])
+        latest[key][name] = known
+    return groups
+
+
+def _stem(name: str) -> str:
+    """`a` for `a.jpg`, `a.txt` and `a.jpg.txt`."""
+    stem = name.rpartition(".")[0]
+    return _stem(stem) if "." in stem and is_image_name(stem) else stem
+
+
+def _members(shard: PoolFile) -> Iterator[Member]:
     with reading(shard.place) as file, tarfile.open(fileobj=file, mode="r:") as archive:
         for member in archive:
-            folder, _, name = member.name.rpartition("/")
-            if member.isfile() and not name.startswith("."):
-                sample = samples.setdefault((folder, name.partition(".")[0]), {})
-                _add_member(sample, archive, member)
+            hidden = member.name.rpartition("/")[2].startswith(".")
+            if member.isfile() and not hidden and (known := _read_member(archive, member)):
+                yield member.name, known
         # tarfile takes a cut or garbled header for the end of the archive.
         file.seek(archive.offset)
         if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
             raise tarfile.ReadError("it ends early")
-    return list(samples.values())
 
 
-def _add_member(sample: dict[str, Any], archive: Any, member: tarfile.TarInfo) -> None:
+def _read_member(archive: Any, member: tarfile.TarInfo) -> dict[str, Any]:
     name = member.name.lower()
-    if is_image_name(name) and "member" not in sample:
-        sample |= {"member": member.name, "offset": member.offset_data, "size": member.size}
-    elif name.endswith(".txt"):
+    if is_image_name(name):
+        return {"member": member.name, "offset": member.offset_data, "size": member.size}
+    if name.endswith(".txt"):
         text = archive.extractfile(member).read(4 * MAX_CAPTION)
-        sample["caption"] = text.decode("utf-8-sig", errors="replace")
-    elif name.endswith(".json"):
-        record = json.load(archive.extractfile(member))
-        if isinstance(record, dict):
-            sample |= {flag: record[flag] for flag in ("NSFW", "punsafe") if flag in record}
-            if isinstance(caption := record.get("caption", record.get("text")), str):
-                sample.setdefault("caption", caption)
+        return {"caption": text.decode("utf-8-sig", errors="replace")}
+    return _read_record(archive.extractfile(member).read()) if name.endswith(".json") else {}

@@ -2,8 +2,10 @@
 
 import csv
 import gzip
+import io
 import json
 import os
+import tarfile
 
 import fsspec
 import h5py
@@ -16,6 +18,7 @@ from hypothesis import strategies as st
 
 from domainbridge.core.errors import UserError
 from domainbridge.core.images import decode
+from domainbridge.index.files import locate
 from domainbridge.index.pools import open_pool, pool_fingerprint
 from domainbridge.index.tables import read_table
 from domainbridge.retrieval.download import fetch
@@ -50,6 +53,49 @@ def test_odd_samples_in_a_shard(tmp_path, find):
     write_tar(tmp_path / "0.tar", members)
     write_tar(tmp_path / "empty.tar", {})
     assert contents(find(tmp_path, "x")) == {("long " * 200).strip(): b"b", "R&D": b"d"}
+
+
+def test_dotted_and_repeated_names_keep_their_own_captions(tmp_path, find):
+    members = {"a.1.jpg": b"a1", "a.2.jpg": b"a2", "a.2.txt": b"two", "a.1.txt": b"one"}
+    members |= {"b.depth.png": b"depth", "b.jpg": b"b", "b.txt": b"first b"}
+    members |= {
+        "e.1.jpg": b"e1",
+        "e.1.jpg.txt": b"e one",
+        "e.2.jpg": b"e2",
+        "e.2.jpg.txt": b"e two",
+    }
+    members |= {"f.jpg": b"uncaptioned", "c.main.jpg": b"c", "c.en.txt": b"see"}
+    members |= {"d.jpg": b"d", "d.json": {"caption": "cut \ud83d"}}
+    write_tar(tmp_path / "0.tar", members)
+    again = {"b.jpg": b"other", "b.txt": b"second b", "f.jpg": b"f", "f.txt": b"second f"}
+    with tarfile.open(tmp_path / "0.tar", "a") as archive:
+        for name, data in again.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    assert contents(find(tmp_path, "x")) == {
+        **{"one": b"a1", "two": b"a2", "first b": b"b", "second b": b"other"},
+        **{"see": b"c", "cut ?": b"d", "e one": b"e1", "e two": b"e2", "second f": b"f"},
+    }
+
+
+@pytest.mark.parametrize("layout", ["shard", "folder"])
+def test_every_flag_in_a_samples_record_counts(tmp_path, find, layout):
+    records = [{"NSFW": "UNLIKELY", "punsafe": float("nan")}, {"punsafe": None}, {"NSFW": "NSFW"}]
+    records += [{"nsfw": True}, {"punsafe": "0.9"}, {"nsfw_score_opennsfw2": 0.4, "punsafe": 0}]
+    members = {}
+    for n, record in enumerate(records):
+        members |= {
+            f"{n}.jpg": b"x",
+            f"{n}.txt": b"%d" % n,
+            f"{n}.json": json.dumps(record).encode(),
+        }
+    if layout == "shard":
+        write_tar(tmp_path / "0.tar", members)
+    else:
+        for name, data in members.items():
+            (tmp_path / name).write_bytes(data)
+    assert sorted(hit.caption for hit in find(tmp_path, "x")) == ["0", "1"]
 
 
 @pytest.mark.parametrize("kept", [0, 100, 1024, 2048, 2100, 4096])
@@ -120,6 +166,7 @@ def test_any_caption_stays_with_its_url(tmp_path_factory, captions, delimiter):
 URLS, TEXTS = [url_of(n) for n in range(5)], ["bike", "flagged", None, "mug &amp; cup", "unsure"]
 PUBLISHED = {
     "laion": {"URL": URLS, "TEXT": TEXTS, "NSFW": ["UNLIKELY", "NSFW", None, None, "UNSURE"]},
+    "scored": {"url": URLS, "text": TEXTS, "nsfw": [0.01, 0.93, 0.0, None, 1.0]},
     "re-laion": {"url": URLS, "caption": TEXTS, "punsafe": [0.0, 0.99, 0.0, None, 0.11]},
     "coyo": {"url": URLS, "text": TEXTS, "nsfw_score_opennsfw2": [0.0, 0.4, 0.0, 0.1, 0.2]},
 }
@@ -172,10 +219,19 @@ def test_remote_shards_give_their_images_by_range(tmp_path, find, upload, config
         assert np.abs(got - sent).mean() < 5
 
 
-def test_shards_on_a_web_server(tmp_path, find, configure):
+def test_shards_on_a_web_server_with_a_login(tmp_path, find, configure, monkeypatch):
+    @web.middleware
+    async def require_login(request, handler):
+        if request.headers.get("Authorization") != "Bearer hunter2":
+            raise web.HTTPUnauthorized
+        return await handler(request)
+
+    monkeypatch.setitem(
+        fsspec.config.conf, "http", {"headers": {"Authorization": "Bearer hunter2"}}
+    )
     for number in range(2):
         write_shard(tmp_path / f"{number}.tar", [2 * number, 2 * number + 1])
-    app = web.Application()
+    app = web.Application(middlewares=[require_login])
     app.router.add_static("/pool", tmp_path)
     server = test_utils.TestServer(app, host="127.0.0.1")
     sync(get_loop(), server.start_server)
@@ -220,3 +276,24 @@ def test_a_pipe_is_a_name_and_not_a_command(tmp_path):
     with pytest.raises(UserError, match="does not exist"):
         open_pool(f"pipe:touch {tmp_path}/ran")
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    "pool", ["memory://me:hunter2@x/0.tar", "https://hunter2@x/0.tar", "https://x/0.tar?s=hunter2"]
+)
+def test_a_pool_with_credentials_is_refused_without_repeating_them(pool):
+    with pytest.raises(UserError, match="a login or a query") as refusal:
+        locate(pool)
+    assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("pool", ["hf://datasets/a/b@main/x", "sftp://me@x:22/a", "s3://b/c:d@e"])
+def test_a_user_or_a_revision_is_no_credential(pool):
+    assert locate(pool) == pool
+
+
+def test_the_origin_of_a_link_has_no_credentials(tmp_path, find):
+    url = "https://me:hunter2@images.example/a@2x.jpg?token=t&id=3&X-Amz-Signature=s"
+    write_parquet(tmp_path / "t.parquet", url=[url], text=["a"])
+    (hit,) = find(tmp_path, "x")
+    assert (hit.url, hit.origin) == (url, "https://images.example/a@2x.jpg?id=3")
