@@ -20,7 +20,6 @@ from .spread import current_mapper
 from .store import Store, is_old
 from .vectors import Vectors
 
-__all__ = ["build_index", "build_part", "drop_index", "pending_parts"]
 log = logging.getLogger(__name__)
 
 
@@ -42,15 +41,6 @@ def build_index(pool: str, settings: Settings) -> Path:
     for note in manifest.notes:
         log.warning("%s", note)
     return index
-
-
-def pending_parts(pool: str, settings: Settings) -> list[PartTask]:
-    """What `build_part` can do ahead of `build_index`, in any order and on any machine."""
-    found = open_pool(pool)
-    store = Store.of(found.location)
-    if _current(_index_folder(found, settings), store):
-        return []
-    return [task for task in _plan(found, store, settings) if not task.is_done()]
 
 
 def drop_index(pool: str) -> None:
@@ -106,8 +96,11 @@ def _assemble(pool: Pool, store: Store, settings: Settings) -> Manifest:
             "lack a caption or an image."
         )
     small = rows <= settings.index.exact_rows
-    parts = tuple(_bring_to_hand(part, small, store) for part in parts)
     method = _choose_method(pool, parts, small)
+    if not (pool.parts[0].text_vectors or method == "prebuilt"):
+        # Only published caption embeddings can show which model made the images' ones.
+        parts = [replace(part, image=None) for part in parts]
+    parts = tuple(_bring_to_hand(part, small, store) for part in parts)
     manifest = Manifest(pool.root, tasks[0].encoder, method, parts, borrowed=_borrowed(pool))
     if pool.prebuilt:
         from .prebuilt import adopt

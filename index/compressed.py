@@ -96,6 +96,7 @@ def _can_extend(earlier: Manifest, manifest: Manifest, code_bytes: int, store: S
     return bool(
         (codec := earlier.codec)
         and shared
+        and earlier.encoder == manifest.encoder
         and codec.code_bytes == code_bytes
         and manifest.rows <= RETRAIN_GROWTH * codec.trained_rows
         and store.receipt(codec.file)

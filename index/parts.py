@@ -73,6 +73,8 @@ def build_part(task: PartTask) -> IndexedPart:
         else:
             task.store.make(name, lambda path: _embed(task, rows, path))
             text = Vectors(str(task.store.folder / name))
+    if text and image and text.shape() != image.shape():
+        raise UserError(f"{image.place} is not from the model of {text.place}: fetch both again.")
     first, counts = part.files[0], (table["rows"], table["usable"], table["unsafe"])
     key = key_of(task.table, name, part.key)
     return IndexedPart(key, first.name, first.place, part.key, task.table, *counts, text, image)

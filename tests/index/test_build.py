@@ -12,7 +12,7 @@ import pytest
 
 from domainbridge.core.errors import UserError
 from domainbridge.index import parts, pools, store
-from domainbridge.index.build import build_index, build_part, drop_index, pending_parts
+from domainbridge.index.build import build_index, drop_index
 from domainbridge.index.search import search_index
 from domainbridge.index.spread import spreading
 from tests.index.making import CAPTIONS, picture, url_of, write_parquet, write_shard
@@ -89,23 +89,21 @@ def test_a_moved_home_embeds_nothing_again(pool, find, embedded, fresh_home, mon
 
 
 def test_builds_at_once_share_the_work(pool, configure, embedded):
-    tasks = pending_parts(str(pool), configure())
-    with ThreadPoolExecutor(5) as threads:
+    with ThreadPoolExecutor(2) as threads:
         builds = [threads.submit(build_index, str(pool), configure()) for _ in range(2)]
-        list(threads.map(build_part, tasks))
     assert builds[0].result() == builds[1].result()
     assert captions_among(embedded) == sorted(CAPTIONS[:30])
 
 
 def test_parts_can_be_built_elsewhere(pool, configure, embedded):
     def elsewhere(function, pieces):
-        for piece in reversed(pieces):
-            pickle.loads(pickle.dumps(function))(pickle.loads(pickle.dumps(piece)))
-        assert pending_parts(str(pool), configure()) == []
+        with ThreadPoolExecutor(6) as threads:  # Each twice at once, as after a lost worker.
+            function, pieces = pickle.loads(pickle.dumps((function, pieces)))
+            list(threads.map(function, 2 * pieces[::-1]))
+        assert captions_among(embedded) == sorted(CAPTIONS[:30])
         embedded.clear()
         return []
 
-    assert len(pending_parts(str(pool), configure())) == 3
     with spreading(elsewhere):
         build_index(str(pool), configure())
     assert embedded == []

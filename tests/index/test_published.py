@@ -94,6 +94,18 @@ def test_embeddings_that_do_not_fit_are_an_error(laion, find, change, message):
         find(laion, "x")
 
 
+def test_image_embeddings_of_an_unknown_model_are_not_used(tmp_path, find, embed):
+    write_numbered(tmp_path, 0, range(5), embed, ("img_emb",))
+    assert [hit.embedding is None for hit in find(tmp_path, "x")] == [True] * 5
+
+
+def test_image_embeddings_of_another_width_are_an_error(laion, find):
+    path = laion / "img_emb" / "img_emb_7.npy"
+    np.save(path, np.load(path)[:, :16])
+    with pytest.raises(UserError, match=r"img_emb_7\.npy is not from the model"):
+        find(laion, "x")
+
+
 def test_datacomp_features(tmp_path, find, embed):
     vectors = embed(CAPTIONS[:20]).astype(np.float16)
     write_parquet(tmp_path / "0a.parquet", url=list(map(url_of, range(20))), text=CAPTIONS[:20])

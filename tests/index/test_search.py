@@ -1,5 +1,7 @@
 """Exact, compressed and shortlisted search, each against a plain one."""
 
+import shutil
+
 import numpy as np
 import pytest
 
@@ -60,6 +62,17 @@ def test_parts_come_and_go_without_a_rebuild(tmp_path, configure, embed, find, m
     assert [len(segment.parts) for segment in after.segments] == [2, 1]
     expected = plain_search(embed, range(450), "mug", 20)
     assert scores_of(find(tmp_path, "mug", 20, exact_rows=0)) == pytest.approx(expected, abs=1e-3)
+
+
+def test_another_encoder_gets_its_own_quantiser(tmp_path, configure, tiny):
+    write_table(tmp_path / "pool" / "empty.parquet", [""])
+    write_table(tmp_path / "pool" / "full.parquet", CAPTIONS[:50])
+    other = shutil.copytree(tiny["clip.model"].removeprefix("local-dir:"), tmp_path / "other")
+    first, second = (
+        read_manifest(build_index(str(tmp_path / "pool"), configure(exact_rows=0, model=model)))
+        for model in ("", f"local-dir:{other}")
+    )
+    assert first.codec != second.codec
 
 
 def test_the_size_budget_decides_the_bytes_a_row():
