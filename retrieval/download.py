@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import sys
 import tempfile
 import urllib.request
@@ -18,20 +19,21 @@ from ..core.errors import UserError
 from ..core.progress import track
 from ..core.settings import Settings
 from ..core.sources import ImageFile
-from ..core.storage import digest
+from ..core.storage import digest, key_of
 from ..index.files import read_range
 from ..index.hits import Hit, RemoteImage
+from ..index.shortlist import FILLER
 from ..index.spread import current_mapper
 from .download_guard import Failure
 from .download_image import as_stored
-from .download_memory import PASSING, Memory
+from .download_memory import OUTAGE_LINKS, OUTAGE_STATUS, PASSING, Memory
 
 log = logging.getLogger(__name__)
 
 SPREAD_URLS = 2000
 """The URLs in each batch when downloads are spread: a batch takes seconds to start."""
 PLACEHOLDER_CAPTIONS = 3
-"""One image that arrives from this many URLs, under as many captions, shows none of them."""
+"""One image that arrives from this many URLs, under unrelated captions, shows none of them."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,8 @@ def fetch(hits: Sequence[Hit], settings: Settings) -> Fetched:
     distant = list({hit.id: hit for hit in hits if not hit.file}.values())
     memory = Memory.at_home(settings.download)
     due = [hit for hit in distant if memory.is_due(_address(hit))]
-    _download(sorted({hit.url for hit in due if hit.url}), memory)
+    # In the order of their hashes, so that the threads do not all fall on one host.
+    _download(sorted({hit.url for hit in due if hit.url}, key=key_of), memory)
     _copy([hit.remote for hit in due if hit.remote], memory)
     fetched = _collect(distant, memory)
     if due:
@@ -72,10 +75,12 @@ def download_batch(memory: Memory, urls: Sequence[str]) -> None:
                 _converse(worker, order)
             finally:
                 worker.kill()
-        if worker.returncode:
-            errors.seek(0)
-            last = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
-            raise UserError(f"The download stopped ({last or 'killed'}): run the command again.")
+        errors.seek(0)
+        last = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
+    if worker.returncode == OUTAGE_STATUS:
+        raise UserError(f"{OUTAGE_LINKS} links in a row failed ({last}). {_advice(last)}")
+    if worker.returncode:
+        raise UserError(f"The download stopped ({last or 'killed'}): run the command again.")
 
 
 def _converse(worker: Popen[bytes], order: dict) -> None:
@@ -123,7 +128,7 @@ def _copy(images: Sequence[RemoteImage], memory: Memory) -> None:
 
 
 def _collect(hits: Sequence[Hit], memory: Memory) -> Fetched:
-    """Of the hits that share one image, the first keeps it, unless it is a placeholder."""
+    """Hits that share an image all keep it: only the filters can tell whose class it shows."""
     failures, sharing = Counter[str](), defaultdict[str, list[Hit]](list)
     for hit in hits:
         try:
@@ -132,17 +137,24 @@ def _collect(hits: Sequence[Hit], memory: Memory) -> Fetched:
             failures[memory.cause(_address(hit)) or "not an image"] += 1
     files = {}
     for group in sharing.values():
-        addresses, captions = set(map(_address, group)), {hit.caption for hit in group}
-        if min(len(addresses), len(captions)) >= PLACEHOLDER_CAPTIONS:
+        if _is_placeholder(group):
             failures["placeholder"] += len(group)
         else:
-            files[group[0].id] = ImageFile(group[0].origin, memory.image(_address(group[0])))
-            failures["duplicate"] += len(group) - 1
-    return Fetched(files, dict(sorted((+failures).items())))
+            files |= {hit.id: ImageFile(hit.origin, memory.image(_address(hit))) for hit in group}
+    return Fetched(files, dict(sorted(failures.items())))
+
+
+def _is_placeholder(sharing: Sequence[Hit]) -> bool:
+    """A popular picture also has many URLs, but most of its captions have a word in common."""
+    captions = {hit.caption.casefold() for hit in sharing}
+    if min(len(set(map(_address, sharing))), len(captions)) < PLACEHOLDER_CAPTIONS:
+        return False
+    words = Counter(w for text in captions for w in set(re.findall(r"\w+", text)) - FILLER)
+    return max(words.values(), default=0) <= len(captions) / 2
 
 
 def _require_enough(hits: Sequence[Hit], fetched: Fetched, memory: Memory) -> None:
-    answered = len(fetched.files) + fetched.failures.get("duplicate", 0)
+    answered = len(fetched.files)
     if answered >= memory.limits.min_success * len(hits):
         return
     for address in map(_address, hits):  # An outage says nothing about the links themselves.

@@ -8,6 +8,7 @@ would be out of sight.
 import http.client
 import io
 import ipaddress
+import re
 import socket
 import ssl
 import string
@@ -15,7 +16,7 @@ import threading
 import time
 import urllib.request
 import urllib.response
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import ExitStack, closing, suppress
 from typing import Any
 from urllib.parse import quote, urljoin, urlsplit, urlunsplit
@@ -25,8 +26,12 @@ from ..core.settings.pool import DownloadSettings
 PORTS = {"http": 80, "https": 443}
 REDIRECTS = (301, 302, 303, 307, 308)
 MAX_REDIRECTS = 5
-PLACEHOLDER_NAMES = ("placeholder", "unavailable", "removed", "noimage", "no_image", "no-image")
+PLACEHOLDER_NAME = re.compile(r"^removed\b|placeholder|unavailable|(?<![a-z])no[_-]?image")
 """A redirect to a file with such a name is how hosts say that an image is gone."""
+USER_AGENT = "domainbridge"
+OPT_OUTS = ("noai", "noimageai", "noindex", "noimageindex", "none")
+"""The `X-Robots-Tag` directives that refuse this use of an image."""
+AGENT_PREFIX = re.compile(r"(?!max-|unavailable_after)([a-z*][\w-]*)\s*:\s*(.*)")
 GLOBAL_V6 = ipaddress.ip_network("2000::/3")
 NAT64 = ipaddress.ip_network("64:ff9b::/96")
 NOT_PUBLIC = tuple(map(ipaddress.ip_network, ("192.0.0.0/24", "168.63.129.16/32", "2001::/23")))
@@ -34,7 +39,7 @@ NOT_PUBLIC = tuple(map(ipaddress.ip_network, ("192.0.0.0/24", "168.63.129.16/32"
 CAUSES = (
     *("bad URL", "private address", "unknown host", "no connection", "bad certificate", "timeout"),
     *("too many redirects", "not found", "access denied", "server error", "too large"),
-    *("too many pixels", "not an image", "placeholder"),
+    *("too many pixels", "not an image", "placeholder", "opted out"),
 )
 
 
@@ -58,6 +63,21 @@ def is_allowed(host: str, port: int, allow_hosts: Collection[str]) -> bool:
     """Whether the user has named this host, alone or with this port."""
     name = f"[{host}]" if ":" in host else host
     return not {host, name, f"{name}:{port}"}.isdisjoint(map(str.lower, allow_hosts))
+
+
+def opts_out(tags: Iterable[str]) -> bool:
+    """Whether `X-Robots-Tag` headers refuse us. An agent's name holds for the rest of its header.
+
+    img2dataset's own check misses `noai, max-snippet:0`, taking all before a colon for an agent.
+    """
+    for tag in tags:
+        agent = "*"
+        for directive in map(str.strip, tag.lower().split(",")):
+            if named := AGENT_PREFIX.fullmatch(directive):
+                agent, directive = named.groups()
+            if agent in ("*", USER_AGENT) and directive in OPT_OUTS:
+                return True
+    return False
 
 
 class GuardedOpener(urllib.request.OpenerDirector):
@@ -120,13 +140,18 @@ class GuardedOpener(urllib.request.OpenerDirector):
     def _body(self, response: http.client.HTTPResponse, deadline: float) -> bytes:
         if response.status != 200:
             raise Failure(_status_cause(response.status))
-        most = int(self._limits.max_mb * 1e6)
-        if (response.length or 0) > most or len(body := response.read(most + 1)) > most:
+        if opts_out(response.headers.get_all("X-Robots-Tag", [])):
+            raise Failure("opted out")
+        body, most = bytearray(), self._limits.max_mb * 1e6
+        # Block by block, since `read(n)` has no bound when a chunk claims a negative size.
+        while len(body) + (response.length or 0) <= most and (block := response.read1(2**16)):
+            body += block
+        if len(body) + (response.length or 0) > most:
             raise Failure("too large")
         _time_left(deadline)
         if response.length:
-            raise http.client.IncompleteRead(body)
-        return body
+            raise http.client.IncompleteRead(b"")
+        return bytes(body)
 
 
 def _cut_at(deadline: float, connection: socket.socket, stack: ExitStack) -> None:
@@ -150,7 +175,7 @@ def _time_left(deadline: float) -> float:
 
 def _names_placeholder(url: str) -> bool:
     name = urlsplit(url).path.rpartition("/")[2].lower()
-    return any(word in name for word in PLACEHOLDER_NAMES)
+    return PLACEHOLDER_NAME.search(name) is not None
 
 
 def _status_cause(status: int) -> str:

@@ -5,12 +5,11 @@ import io
 import numpy as np
 from PIL import Image
 
-from ..core.errors import UnreadableImage
 from ..core.images import DECODE_SIDE, FORMATS, decode
 from ..core.settings.pool import DownloadSettings
 from .download_guard import Failure
 
-MIN_SIDE = 32
+MIN_LONG_SIDE, MIN_SHORT_SIDE = 32, 8
 """Anything smaller is a tracking pixel, a spacer or an icon of a broken link."""
 MAX_SIDE = 4 * DECODE_SIDE
 
@@ -24,11 +23,14 @@ def as_stored(data: bytes, limits: DownloadSettings) -> bytes:
         image = decode(data)
     except Image.DecompressionBombError as error:
         raise Failure("too many pixels") from error
-    except (OSError, ValueError, SyntaxError, UnreadableImage) as error:
+    except (Failure, MemoryError):
+        raise
+    except Exception as error:  # Each decoder fails in its own way.
         raise Failure("not an image") from error
     longest = min(MAX_SIDE, DECODE_SIDE * max(image.size) // min(image.size))
     image.thumbnail((longest, longest), Image.Resampling.LANCZOS)
-    if min(width, height) < MIN_SIDE or np.ptp(np.asarray(image), axis=(0, 1)).max() <= 2:
+    small = max(width, height) < MIN_LONG_SIDE or min(width, height) < MIN_SHORT_SIDE
+    if small or np.ptp(np.asarray(image), axis=(0, 1)).max() <= 2:
         raise Failure("placeholder")
     image.info.clear()
     jpeg = io.BytesIO()

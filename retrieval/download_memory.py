@@ -15,6 +15,9 @@ FORMAT = 1
 PASSING = frozenset(["timeout", "no connection", "unknown host", "server error", "bad certificate"])
 """Causes that may pass. Such a URL is tried again after `FIRST_WAIT`, then ever more rarely."""
 FIRST_WAIT = 3600
+OUTAGE_LINKS = 200
+"""When this many new links in a row fail in ways that may pass, the fault is not theirs."""
+OUTAGE_STATUS = 75
 DECIDED_BY = {
     "private address": "allow_hosts",
     "too large": "max_mb",
@@ -57,10 +60,12 @@ class Memory:
             temporary.write_bytes(jpeg)
         self._note(url).unlink(missing_ok=True)
 
-    def fail(self, url: str, cause: str) -> None:
+    def fail(self, url: str, cause: str) -> int:
+        """Note the failure, and return how many `url` has had."""
         tries = self._failure(url).get("tries", 0) + 1
         failure = {"cause": cause, "time": time.time(), "tries": tries, "limit": self._limit(cause)}
         write_json(self._note(url), failure)
+        return tries
 
     def forget_failure(self, url: str) -> None:
         self._note(url).unlink(missing_ok=True)

@@ -19,15 +19,12 @@ import pyarrow.feather
 from img2dataset.downloader import Downloader
 
 from ..core.settings.pool import DownloadSettings
-from .download_guard import CAUSES, Failure, GuardedOpener
+from .download_guard import CAUSES, USER_AGENT, Failure, GuardedOpener
 from .download_image import as_stored
-from .download_memory import Memory
+from .download_memory import OUTAGE_LINKS, OUTAGE_STATUS, PASSING, Memory
 
 URL_LIST = "memory://urls.feather"
 """In memory, like img2dataset's statistics, so that a killed run leaves no files behind."""
-USER_AGENT = "domainbridge"
-OPT_OUTS = ("noai", "noimageai", "noindex", "noimageindex", "none")
-"""The `X-Robots-Tag` directives that refuse this use of an image."""
 
 
 class _Output:
@@ -37,7 +34,7 @@ class _Output:
     """
 
     def __init__(self, memory: Memory) -> None:
-        self._memory = memory
+        self._memory, self._unanswered = memory, []
 
     def resize(self, stream: io.BytesIO, _boxes: None) -> tuple[Any, ...]:
         try:
@@ -49,8 +46,9 @@ class _Output:
         try:
             if jpeg:
                 self._memory.keep(meta["url"], jpeg)
+                self._unanswered.clear()
             else:
-                self._memory.fail(meta["url"], _cause(meta["error_message"]))
+                self._fail(meta["url"], _cause(meta["error_message"]))
         except OSError as error:  # img2dataset would carry on, and lose every further download.
             print(error, file=sys.stderr, flush=True)
             os._exit(1)
@@ -59,12 +57,22 @@ class _Output:
     def close(self) -> None:
         """Nothing is buffered."""
 
+    def _fail(self, url: str, cause: str) -> None:
+        """Stop at an outage, which would cost hours of timeouts and leave a thin result."""
+        if self._memory.fail(url, cause) == 1 and cause in PASSING:
+            self._unanswered.append(url)
+        elif cause == "not found":
+            self._unanswered.clear()
+        if len(self._unanswered) >= OUTAGE_LINKS and self._memory.limits.min_success:
+            for link in self._unanswered:
+                self._memory.forget_failure(link)
+            print(cause, file=sys.stderr, flush=True)
+            os._exit(OUTAGE_STATUS)
+
 
 def _cause(message: str) -> str:
-    """A message that is not the guard's is img2dataset's opt-out, or urllib's on a bad URL."""
-    if message in CAUSES:
-        return message
-    return "opted out" if message.startswith("Use of image disallowed") else "bad URL"
+    """A message that is not the guard's is urllib's, on a URL that it cannot parse."""
+    return message if message in CAUSES else "bad URL"
 
 
 def download(urls: list[str], memory: Memory) -> None:
@@ -88,7 +96,7 @@ def download(urls: list[str], memory: Memory) -> None:
         encode_format="jpg",
         retries=0,
         user_agent_token=USER_AGENT,
-        disallowed_header_directives=OPT_OUTS,
+        disallowed_header_directives=None,
     ).download_shard((0, URL_LIST))
 
 

@@ -50,8 +50,15 @@ class Handler(BaseHTTPRequestHandler):
     def redirect(self, target):
         self.reply(b"", 302, Location=target)
 
-    def moved(self, _):
-        self.redirect("/image/0 removed.png")
+    def moved(self, name):
+        self.redirect(f"/named/{bytes.fromhex(name).decode()}")
+
+    def named(self, _):
+        self.image("0")
+
+    def negative(self, _):
+        self.reply(b"-1\r\n" + bytes(10**5), Content_Length=None, Transfer_Encoding="chunked")
+        self.rfile.read()
 
     def loop(self, _):
         self.redirect(self.path)

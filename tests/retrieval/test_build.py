@@ -5,6 +5,7 @@ import shutil
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import webdataset
 from PIL import Image
@@ -13,6 +14,7 @@ from domainbridge.core.classes import Classes
 from domainbridge.core.clip import load_clip
 from domainbridge.core.errors import UserError
 from domainbridge.core.features import Features
+from domainbridge.core.images import decode
 from domainbridge.core.job import Job
 from domainbridge.core.scan import scan_files, scan_images
 from domainbridge.core.settings import resolve_settings
@@ -21,6 +23,8 @@ from domainbridge.retrieval import candidates, filters, shards, summary
 from domainbridge.retrieval.build import build_auxiliary
 from domainbridge.retrieval.download import Fetched
 from domainbridge.retrieval.shards import read_auxiliary
+from tests.index.making import picture, write_parquet
+from tests.retrieval.servers import serving
 
 CLASSES = Classes.parse(["../red: red", "a/b: green", "deep_blue"])
 SWITCHES = ("style", "concept", "relevance", "gmm")
@@ -153,6 +157,32 @@ def test_a_damaged_shard_or_other_classes_are_refused(build, tmp_path):
     (tmp_path / "auxiliary/alpha-0.4/00000.tar").unlink()
     with pytest.raises(UserError, match="missing or damaged"):
         read_auxiliary(tmp_path / "auxiliary", CLASSES)
+
+
+def test_a_table_of_links_becomes_shards_through_img2dataset(world, tiny, tmp_path, fresh_home):
+    """Picture 1 comes twice for one class, and once more for another."""
+    links = {"image/1": "red", "image/1 again": "red", "image/2": "red", "status/404": "red"}
+    links |= {"image/1 too": "green", "image/3 ?token=hunter2": "green", "html/": "green"}
+    links |= {"robots/noai": "green"}
+    with serving() as server:
+        urls = [f"{server.url}/{link}" for link in links]
+        write_parquet(tmp_path / "t.parquet", url=urls, caption=list(links.values()))
+        chosen = {"download.allow_hosts": [server.host], "index.embed_rows": 0}
+        settings = resolve_settings(tiny, NO_FILTERS, chosen)
+        job = Job(world.target, CLASSES, settings)
+        for out in (tmp_path / "first", tmp_path / "second"):
+            out.mkdir()
+            build_auxiliary(job, build_index(str(tmp_path / "t.parquet"), settings), out)
+            assert len(server.requests) == len(links)
+    made = json.loads((out / "summary.json").read_text())
+    assert made["download_failures"] == {"not an image": 1, "not found": 1, "opted out": 1}
+    assert "share a word" in made["notes"][0]
+    one = read_auxiliary(out / "auxiliary", CLASSES)[0]
+    served = np.stack([np.asarray(decode(picture(seed)), float) for seed in range(4)])
+    seeds = [abs(served - decode(p.read())).mean((1, 2, 3)).argmin() for p in one.pictures]
+    assert sorted(zip(one.labels, seeds, strict=True)) == [(0, 1), (0, 2), (1, 1), (1, 3)]
+    assert contents(out) == contents(tmp_path / "first")
+    assert not any(b"hunter2" in data for data in contents(out).values())
 
 
 @pytest.fixture

@@ -11,7 +11,13 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from domainbridge.core.settings.pool import DownloadSettings
-from domainbridge.retrieval.download_guard import Failure, GuardedOpener, is_allowed, is_public
+from domainbridge.retrieval.download_guard import (
+    Failure,
+    GuardedOpener,
+    is_allowed,
+    is_public,
+    opts_out,
+)
 from tests.index.making import picture
 from tests.retrieval.servers import serving
 
@@ -100,7 +106,8 @@ def test_a_proxy_is_not_used(server, monkeypatch):
     [
         ("image/1 é.png", picture(1)),
         ("loop/", "too many redirects"),
-        ("moved/", "placeholder"),
+        ("negative/", "too large"),
+        ("robots/noai, max-snippet:0", "opted out"),
         ("endless/", "too large"),
         ("sized/600", "too large"),
         ("cut/", "no connection"),
@@ -112,6 +119,21 @@ def test_a_proxy_is_not_used(server, monkeypatch):
 )
 def test_outcomes(server, path, outcome):
     assert get(f"{server.url}/{path}", server.host, max_mb=0.01) == outcome
+
+
+def test_only_a_redirect_to_a_placeholders_name_is_one(server):
+    names = ["removed.png", "photo_unavailable.png", "x-no-image.gif"]
+    names += ["piano_image.jpg", "background-removed.png"]
+    outcomes = [get(f"{server.url}/moved/{name.encode().hex()}", server.host) for name in names]
+    assert outcomes == ["placeholder"] * 3 + [picture(0)] * 2
+
+
+def test_robots_tags_are_read_directive_by_directive():
+    refusing = ["NoAI", "max-snippet:-1, noindex", "otherbot: all, domainbridge: nofollow, noai"]
+    refusing += ["unavailable_after: Wed, 03 Dec 2025 13:09:53 GMT, noimageai"]
+    allowing = ["all", "max-image-preview:none", "otherbot: nofollow, noindex"]
+    assert [tag for tag in refusing + allowing if opts_out([tag])] == refusing
+    assert opts_out(["otherbot: all", "noai"])
 
 
 @pytest.mark.parametrize("where", ["headers", "body"])
