@@ -7,7 +7,6 @@ from itertools import islice
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
@@ -124,7 +123,8 @@ def readable(files: dict[str, ImageFile]) -> dict[str, Picture]:
 
 
 def _published(hit: Hit) -> Tensor:
-    return F.normalize(torch.tensor(hit.embedding, dtype=torch.float32), dim=0)
+    """Not a copy: the hits of 345 classes hold a gigabyte of these."""
+    return torch.as_tensor(hit.embedding)
 
 
 def _best_first(lists: Sequence[Sequence[Hit]]) -> list[Hit]:
