@@ -13,7 +13,7 @@ from ..core.refine import refine_labels
 from ..core.settings import Settings
 from ..core.survey import fitted_vectors
 from .foreign import foreign_kinds, foreign_odds, vocabulary_logits
-from .teachers import Panel, agreement, reads_names, weigh_teachers
+from .teachers import Panel, agreement, reads_names, tells_names_apart, weigh_teachers
 
 VIEW_WEIGHTS = {"clip": 1.0, "student": 0.7, "extra": 1.4}
 """Each kind of encoder's weight in the graph. Several of one kind share it."""
@@ -46,8 +46,8 @@ def find_consensus(
     logits = clip.scale * images @ fitted_vectors(clip, classes.phrases, images, settings).T
     vectors = clip.class_vectors([*classes.phrases, NAMELESS], [settings.clip.prompt])
     plain, nameless = (clip.scale * images @ vectors.T).split([len(classes), 1], dim=1)
-    readable = reads_names(logits, nameless[:, 0])
-    if settings.open_set and not readable:
+    distinct = tells_names_apart(logits)
+    if settings.open_set and not distinct:
         raise UserError(
             "--open-set needs class names that CLIP can read: describe each class in the class "
             "file, as in `SKU-104: red kettle`."
@@ -57,10 +57,11 @@ def find_consensus(
     foreign = foreign_odds(plain, everyday, points, settings) > 0
     known = ~foreign if settings.open_set and not foreign.all() else torch.ones_like(foreign)
     sources = [rows[known] for rows in sources]
+    readable = reads_names(logits[known], nameless[known, 0])
     panel = weigh_teachers(logits[known], readable, sources, points[known])
     beliefs = torch.zeros_like(logits)
     beliefs[known] = refine_labels(
-        panel.logits(logits[known], sources), points[known], settings.refine
+        *panel.logits(logits[known], sources), points[known], settings.refine
     )
 
     agreements = [agreement(rows, beliefs[known]) for rows in sources]
@@ -69,7 +70,7 @@ def find_consensus(
         beliefs = torch.cat(
             [beliefs * ~foreign[:, None], everyday[:, kinds].softmax(1) * foreign[:, None]], 1
         )
-    notes = _foreign_notes(foreign.float().mean().item(), settings.open_set) if readable else []
+    notes = _foreign_notes(foreign.float().mean().item(), settings.open_set) if distinct else []
     panel = replace(panel, notes=panel.notes + notes)
     return Consensus(beliefs[groups], groups, kinds, panel, agreements)
 

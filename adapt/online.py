@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import astuple
 from pathlib import Path
 
 import torch
@@ -52,7 +53,10 @@ class StreamAdapter:
             self._views["student"] = blank_student(classes.labels, settings).backbone
         if settings.refine.backbone != "none":
             self._views["extra"] = graph_backbone(settings)
-        encoders = {name: view.trunk_key() for name, view in self._views.items()}
+        encoders = {
+            name: [view.trunk_key(), view.tail_key(), astuple(view.preprocess)]
+            for name, view in self._views.items()
+        }
         self._models = key_of(encoders, list(map(model_fingerprint, source_models)))
         self._seen: Evidence = {}
 

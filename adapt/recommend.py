@@ -1,13 +1,15 @@
 """Choose the model to use, without labels, and predict every image with it."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from safetensors.torch import load_file
 from torch import Tensor
 
+from ..core.features import Features
 from ..core.job import Job
+from ..core.scan import Picture
 from ..core.storage import write_json
 from .classifier import Classifier
 from .comparison import Candidate, Reference, choose, score_candidates
@@ -16,6 +18,7 @@ from .labels import HELD_OUT_FILE, Labels, read_labels
 from .model_store import load_classifier, save_classifier, zero_shot
 from .predictions import Prediction, write_predictions
 
+CHUNK = 4096
 NAMES = {"student": "the student", "clip": "the adapted CLIP", "start": "the starting model"}
 
 
@@ -27,7 +30,9 @@ def recommend(
     stages = {name: stage for name, stage in (("student", distilled), ("clip", finetuned)) if stage}
     if job.settings.refine.enabled:
         start, scores = _compare(job, target, stages)
-        chosen = choose(scores, len(target.firsts))
+        # The starting model cannot answer `unknown`.
+        able = {name: scores[name] for name in stages} if len(target.foreign) and stages else scores
+        chosen = choose(able, len(target.firsts))
         reason = _explain(chosen, scores)
     else:
         start, scores, chosen = target.best_source(job), {}, next(iter(stages), "start")
@@ -37,11 +42,7 @@ def recommend(
         shutil.copytree(start, out / "start", dirs_exist_ok=True)
     elif chosen == "start":
         save_classifier(model, out / "start")
-    pictures = job.target.pictures
-    decided = zip(pictures, model.decide(model.embeddings(pictures)), strict=True)
-    write_predictions(
-        out / "predictions.csv", [Prediction(p.file.name, *one) for p, one in decided]
-    )
+    write_predictions(out / "predictions.csv", _predict(model, job.target.pictures))
     summary = {"recommended": chosen, "reason": reason, "candidates": scores}
     write_json(out / "summary.json", summary | {"notes": _notes(job, target)})
 
@@ -58,11 +59,21 @@ def _compare(
     starts = {folder: _logits(job, folder) for folder in dict.fromkeys([source, None])}
     start = max(starts, key=lambda folder: reference.agreement(starts[folder]))
     origins = {"clip": starts[None], "student": starts[source] if source else None}
+    if job.settings.student.depth != 0 and target.absent(job).any():
+        origins["student"] = None  # Only a head is kept from erasing absent classes.
     candidates = {"start": Candidate(starts[start], starts[start][target.held_out], starts[start])}
     for name, stage in stages.items():
         held_out = merge_foreign(load_file(stage / HELD_OUT_FILE)["logits"], classes)
         candidates[name] = Candidate(_logits(job, stage / name), held_out, origins[name])
     return start, score_candidates(candidates, reference)
+
+
+def _predict(model: Classifier, pictures: Sequence[Picture]) -> Iterator[Prediction]:
+    features = Features(model.backbone, "Predicting")
+    for start in range(0, len(pictures), CHUNK):
+        chunk = pictures[start : start + CHUNK]
+        decisions = model.decide(features.embeddings(chunk, keep_trunk=False))
+        yield from (Prediction(p.file.name, *one) for p, one in zip(chunk, decisions, strict=True))
 
 
 def _explain(chosen: str, scores: Mapping[str, float]) -> str:

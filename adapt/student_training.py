@@ -44,7 +44,8 @@ class Learner:
             {"params": [self.head.change], "lr": settings.learning_rate},
             {"params": tail, "lr": settings.body_learning_rate},
         ]
-        state = {"change": self.head.change, **(body.state_dict() if tail else {})}
+        state = {"change": self.head.change, **{str(at): one for at, one in enumerate(tail)}}
+        state |= dict(body.named_buffers()) if body.depth is None else {}
         optimizer = torch.optim.SGD(groups, momentum=0.9, nesterov=True, weight_decay=1e-3)
         self.trainer = Trainer(
             optimizer, inverse_decay, state | (extra_state or {}), body.compute, folder

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..core.graph import nearest
 from ..core.prior import evenness
-from ..core.survey import debias
+from ..core.survey import as_teacher
 
 SOURCE_SCALE = 2.0
 MAX_SOURCE_MARGIN = 5.5
@@ -19,6 +19,8 @@ NO_SUPPORT, FULL_SUPPORT = 0.2, 0.5
 MANY_CLASSES = 6
 MIN_SPREAD = 0.35
 """CLIP's logits vary less than this when the names are alike to it, as serial numbers are."""
+MARKED_SPREAD = 1.8
+"""More than codes ever differ by, even if every image gets the same logits."""
 
 
 @dataclass(frozen=True)
@@ -29,23 +31,29 @@ class Panel:
     sources: list[float]
     notes: list[str]
 
-    def logits(self, clip: Tensor, sources: Sequence[Tensor]) -> Tensor:
-        """The teachers' joint logits [N, C]."""
+    def logits(self, clip: Tensor, sources: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """The teachers' joint logits [N, C], and the correction [C] of CLIP's bias in them."""
         strongest = max(self.sources, default=0.0)
-        joint = self.clip * (1 - strongest / 2) * debias(clip)
+        joint, bias = (self.clip * (1 - strongest / 2) * part for part in as_teacher(clip))
         for weight, logits in zip(self.sources, sources, strict=True):
             if weight:
                 joint = joint + SOURCE_SCALE * strongest * weight / sum(self.sources) * _tamed(
                     logits
                 )
-        return joint
+        return joint, bias
+
+
+def tells_names_apart(logits: Tensor) -> bool:
+    """Whether CLIP's preference among the names changes between images, or is very marked."""
+    centred = logits - logits.mean(1, keepdim=True)
+    size = centred.square().mean().sqrt()
+    varies = centred.std(0).mean() if len(logits) >= 20 else size
+    return bool(varies > MIN_SPREAD or size > MARKED_SPREAD)
 
 
 def reads_names(logits: Tensor, nameless: Tensor) -> bool:
-    """Whether CLIP tells the names apart, and prefers one to a prompt that names nothing."""
-    varying = logits - logits.mean(1, keepdim=True)
-    spread = varying.square().mean().sqrt() if len(logits) < 20 else varying.std(0).mean()
-    return bool(spread > MIN_SPREAD and (logits.amax(1) - nameless).mean() > 0)
+    """Whether CLIP tells the names apart, and prefers one to a prompt that names nothing [N]."""
+    return tells_names_apart(logits) and bool((logits.amax(1) - nameless).mean() > 0)
 
 
 def weigh_teachers(
@@ -55,8 +63,8 @@ def weigh_teachers(
     notes = []
     if not readable:
         notes.append(
-            "CLIP makes little of these class names. Describe each class in the class file "
-            "(`SKU-104: red kettle`) so that it can help."
+            "CLIP hardly sees these class names in the images. If they are codes, describe each "
+            "class in the class file (`SKU-104: red kettle`) so that it can help."
         )
     if not sources:
         return Panel(1.0, [], notes)

@@ -15,6 +15,8 @@ from ..core.progress import track
 from ..core.storage import replacing
 
 CHECKPOINT = "checkpoint.pt"
+MAX_CHECKPOINTS = 100
+"""Only a folder of a few batches has more epochs than this, and they take moments."""
 Schedule = Callable[[float], float]
 """The share of the peak learning rate to use, given progress from 0 to 1."""
 
@@ -65,7 +67,8 @@ class Trainer:
             for term, values in self._terms.items():
                 self.curves.setdefault(term, []).append(float(np.mean(values)))
             self._terms.clear()
-            self._save(epoch + 1)
+            if (epoch + 1) % math.ceil(count / MAX_CHECKPOINTS) == 0:
+                self._save(epoch + 1)
 
     def step(self, loss: Tensor, terms: Mapping[str, Tensor], epoch_share: float) -> None:
         """Descend `loss`, `epoch_share` of the way through an epoch. `terms` go to the curves."""

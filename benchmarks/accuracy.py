@@ -19,8 +19,9 @@ ABLATIONS = {
     "no GMM filter": {"retrieval.gmm_filter": False},
     "no relevance filter": {"retrieval.relevance_filter": False},
     "cross-entropy for GCE": {"finetune.gce_q": 0},
-    "no LoRA": {"finetune.enabled": False},
-    "no graph": {"refine.enabled": False},
+    "no LoRA or fitted head": {"finetune.enabled": False},
+    "no graph": {"refine.spread": 1e-6},
+    "no refinement at all": {"refine.enabled": False},
     "no DINOv2": {"refine.backbone": "none"},
 }
 DISTILL_ABLATIONS = {

@@ -19,7 +19,12 @@ from domainbridge.adapt.distill import distill
 from domainbridge.adapt.evaluate import evaluate
 from domainbridge.adapt.finetune import finetune
 from domainbridge.adapt.labels import label_target
-from domainbridge.adapt.model_store import is_model_folder, load_classifier, zero_shot
+from domainbridge.adapt.model_store import (
+    is_model_folder,
+    load_classifier,
+    model_fingerprint,
+    zero_shot,
+)
 from domainbridge.adapt.predictions import Prediction, write_predictions
 from domainbridge.adapt.recommend import recommend
 from domainbridge.adapt.source import train_source
@@ -28,7 +33,7 @@ from domainbridge.core.job import Job
 from domainbridge.core.scan import Picture, Scan, scan_images
 from domainbridge.core.settings import parse_assignments, resolve_settings
 from domainbridge.core.storage import home, key_of, read_json, write_json
-from domainbridge.flows.stages import STAGES
+from domainbridge.flows.stages import STAGES, code_key
 from domainbridge.flows.store import Made, StageStore
 from domainbridge.index.build import build_index
 from domainbridge.retrieval.build import build_auxiliary
@@ -79,13 +84,23 @@ class Bench:
         self.store = StageStore(self.work / "stages")
 
     def measure(self, row: str, case: Case) -> Figures:
-        """The figures of a case, which runs only if the table lacks `row`."""
-        if row not in self.rows:
-            self.record(row, self.run(case))
+        """The figures of a case, which runs unless `row` was measured with this code and inputs."""
+        if not self.has(row, key := self.key(case)):
+            self.record(row, key, self.run(case))
         return self.rows[row]
 
-    def record(self, row: str, figures: Figures) -> None:
-        self.rows[row] = figures
+    def key(self, case: Case) -> str:
+        settings = resolve_settings(self.settings, case.settings)
+        images = [picture.digest for picture in case.seen or pictures_of(case.domain)]
+        sources = list(map(model_fingerprint, case.sources))
+        recipes = [stage.recipe_key(settings) for stage in STAGES.values()]
+        return key_of(recipes, images, sources, case.pool, list(case.also))[:12]
+
+    def has(self, row: str, key: str) -> bool:
+        return self.rows.get(row, {}).get("key") == key
+
+    def record(self, row: str, key: str, figures: Figures) -> None:
+        self.rows[row] = figures | {"key": key}
         write_json(self.path, self.rows)
         print(time.strftime("%X"), row, figures, flush=True)
 
@@ -93,7 +108,12 @@ class Bench:
         """A `fast` source model, trained once. `summary.json` names its validation images."""
         settings = resolve_settings(self.settings, {"recipe": "fast", "seed": seed})
         read = settings.model_dump(mode="json", include={"student", "source", "distill", "seed"})
-        folder = home() / "benchmarks" / "sources" / key_of(str(labelled.resolve()), read)
+        folder = (
+            home()
+            / "benchmarks"
+            / "sources"
+            / key_of(str(labelled.resolve()), read, code_key("adapt"))
+        )
         if not (folder / "summary.json").exists():
             write_json(folder / "summary.json", train_source(labelled, settings, folder))
         return folder
@@ -119,7 +139,9 @@ class Bench:
         models = {name: load_classifier(path, settings) for name, path in folders.items()}
         models["zero-shot"] = zero_shot(classes, settings)
         score = partial(self._score, models, made["recommend"].summary["recommended"])
-        figures = score(seen, case.domain) if case.scored else {}
+        figures = (
+            score(seen, case.domain, classes if settings.open_set else None) if case.scored else {}
+        )
         figures |= {name: score(*images) for name, images in case.also.items()}
         self.store.prune([path.name for path in self.store.folder.glob("build-aux/*")])
         return figures
@@ -154,6 +176,7 @@ class Bench:
         chosen: str,
         pictures: Sequence[Picture],
         labelled: Path,
+        open_set: Classes | None = None,
     ) -> Figures:
         """Each model's accuracy; the chosen one's also on the half that it is surest of."""
         rows = {
@@ -163,13 +186,19 @@ class Bench:
         rows["recommended"] = rows.pop("start", None) or rows[chosen]
         ranked = sorted(rows["recommended"], key=lambda row: -row.confidence)
         rows["confident half"] = ranked[: (len(ranked) + 1) // 2]
-        return {"chosen": chosen} | {name: self.score(one, labelled) for name, one in rows.items()}
+        return {"chosen": chosen} | {
+            name: self.score(one, labelled, open_set) for name, one in rows.items()
+        }
 
-    def score(self, rows: Sequence[Prediction], labelled: Path) -> float:
-        """Accuracy; or, of a model that answers `unknown`, the open set's harmonic mean."""
+    def score(
+        self, rows: Sequence[Prediction], labelled: Path, open_set: Classes | None = None
+    ) -> float:
+        """Accuracy; or, with the known classes of an `open_set`, its harmonic mean."""
         write_predictions(self.work / "scored.csv", rows)
-        found = evaluate(self.work / "scored.csv", labelled)
-        return round(found.open_set.harmonic_mean if found.open_set else found.accuracy, 2)
+        found = evaluate(self.work / "scored.csv", labelled, classes=open_set)
+        if open_set:
+            return round(found.open_set.harmonic_mean, 2) if found.open_set else 0.0
+        return round(found.accuracy, 2)
 
 
 def open_bench(name: str, values: Sequence[str] | None) -> Bench:

@@ -49,6 +49,18 @@ def skews(domain: Path, source: Path | None = None, pool: Pool = None, values: S
 
 
 @app.command()
+def two_classes(domain: Path, values: Set = None) -> None:
+    """Only two classes are named, and one has nine tenths of the images."""
+    bench, rows = open_bench("never-worse", values), []
+    for seed in range(DRAWS):
+        large, small = draws.by_class(pictures_of(domain), default_rng(seed))[:2]
+        classes = Classes.from_labels(sorted(map(draws.class_of, (large[0], small[0]))))
+        case = Case(domain, large + small[: round(len(large) / 9)], classes=classes)
+        rows.append(bench.measure(f"{domain.name}, two classes, draw {seed}", case))
+    report(f"{domain.name}, two classes", rows)
+
+
+@app.command()
 def unseen(domain: Path, source: Path | None = None, pool: Pool = None, values: Set = None) -> None:
     """Adapt to 70% of DOMAIN, and predict the rest."""
     bench = open_bench("never-worse", values)

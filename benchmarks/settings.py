@@ -12,6 +12,7 @@ import typer
 from numpy.random import default_rng
 
 from domainbridge.adapt.consensus import Evidence
+from domainbridge.adapt.model_store import load_classifier, zero_shot
 from domainbridge.adapt.online import StreamAdapter
 from domainbridge.core.classes import read_classes
 from domainbridge.core.features import Features
@@ -61,7 +62,7 @@ def partial_set(data: Path, shared: Shared, pool: Pool = None, values: Set = Non
 
 @app.command()
 def open_set(data: Path, shared: Shared, pool: Pool = None, values: Set = None) -> None:
-    """The shared names, and all the images. Models that never say `unknown` get plain accuracy."""
+    """The shared names, and all the images.  Figures are harmonic means."""
     bench, rows, classes = (
         open_bench("open-set", values),
         [],
@@ -106,13 +107,19 @@ def test_time(data: Path, values: Set = None) -> None:
     """One pass over the shuffled target in batches of 64."""
     bench = open_bench("test-time", values)
     for task, source, target in _tasks(data):
-        if task not in bench.rows:
-            settings, model = resolve_settings(bench.settings), bench.source_model(source)
+        settings, model = resolve_settings(bench.settings), bench.source_model(source)
+        if not bench.has(task, key := bench.key(Case(target, sources=[model]))):
             stream = shuffled(pictures_of(target), default_rng(0))
             adapter = CachedStream(classes_of(target), settings, [model])
             batches = [stream[start : start + 64] for start in range(0, len(stream), 64)]
             decided = [one for batch in batches for one in adapter.predict(batch)]
-            bench.record(task, {"stream": bench.score(predictions(stream, decided), target)})
+            rows = {"stream": predictions(stream, decided)}
+            for name, start in (
+                ("source 1", load_classifier(model, settings)),
+                ("zero-shot", zero_shot(adapter.classes, settings)),
+            ):
+                rows[name] = predictions(stream, start.decide(start.embeddings(stream)))
+            bench.record(task, key, {name: bench.score(one, target) for name, one in rows.items()})
     print("mean", averaged(list(bench.rows.values())))
 
 

@@ -33,13 +33,16 @@ class Features:
         self._key = key_of(FORMAT, astuple(backbone.preprocess), arithmetic, backbone.trunk_key())
         self._hidden = Shelf(f"trunk-{self._key}")
 
-    def embeddings(self, pictures: Sequence[Picture]) -> Tensor:
-        """Float32 embeddings [N, D] on the CPU, from the tail as it stands now."""
+    def embeddings(self, pictures: Sequence[Picture], keep_trunk: bool = True) -> Tensor:
+        """Float32 embeddings [N, D] on the CPU, from the tail as it stands now.
+
+        The trunk's output is far larger, and worth keeping only for images that may be trained on.
+        """
         shelf = Shelf(f"embedding-{key_of(self._key, self.backbone.tail_key())}")
         found = {picture.digest: shelf.get(picture.digest) for picture in pictures}
         missing = list({p.digest: p for p in pictures if found[p.digest] is None}.values())
         for batch in self._batches(missing):
-            rows = self.backbone.run_tail(self._trunk_outputs(batch))
+            rows = self.backbone.run_tail(self._trunk_outputs(batch, keep_trunk))
             for picture, row in zip(batch, rows, strict=True):
                 shelf.put(picture.digest, row)
                 found[picture.digest] = row
@@ -65,14 +68,15 @@ class Features:
         outputs = self._trunk_outputs(pictures) if backbone.depth else self.embeddings(pictures)
         return outputs.to(backbone.compute.device).float()
 
-    def _trunk_outputs(self, pictures: Sequence[Picture]) -> Tensor:
+    def _trunk_outputs(self, pictures: Sequence[Picture], keep: bool = True) -> Tensor:
         if not self.backbone.depth:  # The output is the embedding or the pixels: not worth a copy.
             return self.backbone.run_trunk(self._crops(pictures))
         rows = [self._hidden.get(picture.digest) for picture in pictures]
         if missing := [at for at, row in enumerate(rows) if row is None]:
             computed = self.backbone.run_trunk(self._crops([pictures[at] for at in missing]))
             for at, row in zip(missing, computed, strict=True):
-                self._hidden.put(pictures[at].digest, row)
+                if keep:
+                    self._hidden.put(pictures[at].digest, row)
                 rows[at] = row
         return _stack(rows)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ class Job:
     filters: tuple[Callable[..., Any], ...] = ()
     loss: Callable[..., Any] | None = None
 
-    @property
+    @cached_property
     def sample(self) -> list[Picture]:
         """The target images to learn from. Digests are as good as random: a fair draw."""
         return self.target.distinct[: self.settings.max_images]

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from .graph import Graph
-from .prior import balance_strength, evenness, rebalance
+from .prior import FOLLOW, balance_strength, evenness, partition_likelihood, rebalance
 from .settings.learning import RefineSettings
 
 TEACHER_WEIGHT = 0.7
@@ -27,19 +27,32 @@ def trust_in_folder(scores: Tensor) -> float:
     return images_per_class(scores) / (images_per_class(scores) + HALF_TRUST)
 
 
-def refine_labels(logits: Tensor, points: Tensor, settings: RefineSettings) -> Tensor:
+def refine_labels(logits: Tensor, bias: Tensor, points: Tensor, settings: RefineSettings) -> Tensor:
     """Class probabilities [N, C] from a teacher's `logits` [N, C] and the `joint_space` [N, D].
 
-    Beliefs are spread over the neighbour graph, then sharpened by rounds of class means, under a
-    class prior that is estimated first.
+    Uneven predictions have two readings. The teacher is biased, and needs `bias` [C] and balancing;
+    or it is right, and the folder is skewed. Both are followed through, and the likelier is kept.
     """
     if len(points) < 3:
         return logits.softmax(1)
+    corrected = _refine(logits + bias, points, settings, strength=None)
+    if images_per_class(logits) < COUNTABLE:
+        return corrected
+    followed = _refine(logits, points, settings, FOLLOW)
+    return max(corrected, followed, key=lambda one: partition_likelihood(logits, one.argmax(1)))
+
+
+def _refine(
+    logits: Tensor, points: Tensor, settings: RefineSettings, strength: float | None
+) -> Tensor:
+    """Spread beliefs over the graph, then sharpen them by rounds of class means."""
     k = max(1, min(settings.neighbours, round(images_per_class(logits) / 2)))
     graph = Graph(points, logits.softmax(1), k)
-    # A skew that survives a small push towards balance is the folder's, not the teacher's.
-    nudged = graph.spread(rebalance(logits, strength=5.0, limit=2.0).softmax(1), settings.spread)
-    strength = balance_strength(evenness(nudged)) * min(1.0, images_per_class(logits) / COUNTABLE)
+    if strength is None:
+        # A skew that survives a bounded push towards balance is the folder's, not the teacher's.
+        nudged = rebalance(logits, strength=5.0, limit=2.0).softmax(1)
+        strength = balance_strength(graph.spread(nudged, settings.spread))
+    strength *= min(1.0, images_per_class(logits) / COUNTABLE)
 
     def settle(scores: Tensor) -> Tensor:
         spread = graph.spread(rebalance(scores, strength).softmax(1), settings.spread)

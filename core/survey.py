@@ -53,9 +53,9 @@ def class_bias(logits: Tensor) -> Tensor:
     return -DEBIAS * trust_in_folder(logits) * background(logits)
 
 
-def debias(logits: Tensor) -> Tensor:
-    """CLIP's logits as refinement takes them."""
-    return TEACHER_SCALE * (logits + class_bias(logits))
+def as_teacher(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """CLIP's logits and their correction, as `refine_labels` takes them."""
+    return TEACHER_SCALE * logits, TEACHER_SCALE * class_bias(logits)
 
 
 def refined_zero_shot(job: Job, clip: Clip) -> Tensor:
@@ -66,5 +66,5 @@ def refined_zero_shot(job: Job, clip: Clip) -> Tensor:
         return (clip.scale * embeddings @ vectors.T).softmax(1)
     groups = group_copies(joint_space([(embeddings, 1.0)]))
     means = group_means(embeddings, groups)
-    logits = debias(clip.scale * means @ vectors.T)
-    return refine_labels(logits, joint_space([(means, 1.0)]), job.settings.refine)[groups]
+    teacher = as_teacher(clip.scale * means @ vectors.T)
+    return refine_labels(*teacher, joint_space([(means, 1.0)]), job.settings.refine)[groups]

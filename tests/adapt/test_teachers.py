@@ -33,4 +33,5 @@ def test_names_are_unreadable_if_alike_or_worse_than_no_name():
     low, high = torch.full([len(CLIP)], -5.0), torch.full([len(CLIP)], 50.0)
     assert reads_names(CLIP, low)
     assert not reads_names(CLIP, high)
-    assert not reads_names(0.05 * CLIP + torch.arange(8), low)
+    assert not reads_names(0.05 * CLIP + torch.arange(8) / 4, low)
+    assert reads_names(10 * torch.eye(8)[[0] * len(CLIP)], low)

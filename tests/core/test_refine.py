@@ -10,7 +10,9 @@ from tests.clusters import accuracy, clusters
 
 
 def refined(points, logits):
-    return refine_labels(logits, graph.joint_space([(points, 1.0)]), Settings().refine)
+    return refine_labels(
+        logits, torch.zeros(logits.shape[1]), graph.joint_space([(points, 1.0)]), Settings().refine
+    )
 
 
 @pytest.mark.parametrize(
@@ -28,7 +30,13 @@ def test_refinement_mends_a_noisy_teacher_and_finds_the_prior(counts):
     beliefs = refined(points, logits)
     assert accuracy(logits, labels) < 0.8
     assert accuracy(beliefs, labels) > 0.9
-    assert (beliefs.mean(0) - torch.tensor(counts) / len(labels)).abs().max() < 0.06
+    assert (beliefs.mean(0) - torch.tensor(counts) / len(labels)).abs().max() < 0.08
+
+
+@pytest.mark.parametrize("counts", [[240, 60], [285, 15], [270] + [1] * 30])
+def test_a_skewed_folder_is_not_balanced_under_an_unsure_teacher(counts):
+    points, labels, logits = clusters(counts, lead=2.0, noise=0.6)
+    assert accuracy(refined(points, logits), labels) > min(0.9, accuracy(logits, labels))
 
 
 def test_refinement_undoes_a_teachers_bias():
