@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from .classifier import linear_head
 
-SLACK = 0.015
+SLACK = 0.025
 """The share of a folder's labels that each step may give up, if nearly all classes are absent."""
 LIFT = 0.7
 """The most that absent classes are raised, as a share of what the others have gained on them."""
