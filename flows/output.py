@@ -143,6 +143,11 @@ class OutputFolder:
     def prune(self, keep: int) -> None:
         """Delete all but the current version and its latest forerunners, and their stages."""
         kept, version = [], self.current()
+        if any(one.number > self._state().get("latest", 0) for one in self.versions()):
+            # A swap was cut short, and only its version can tell its files from the user's.
+            if not version:
+                return
+            self.install(version)
         while version and len(kept) < keep:
             kept.append(version)
             version = self._version(version.state["previous"])

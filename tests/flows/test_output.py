@@ -91,6 +91,19 @@ def test_an_interrupted_swap_leaves_the_old_version(folder, monkeypatch):
     assert folder.current().number == 1
 
 
+@pytest.mark.parametrize("earlier", [True, False])
+def test_a_swap_that_was_killed_is_not_taken_for_the_users_files(folder, monkeypatch, earlier):
+    if earlier:
+        publish(folder, "one")
+    with monkeypatch.context() as killed:
+        killed.setattr(folder, "_switch", lambda version, *_: folder.install(version))
+        publish(folder, "two")  # It goes on to prune, as the next run does even if it fails.
+    assert shown(folder) == version_of("one" if earlier else "two")
+    folder.check()
+    publish(folder, "three")
+    assert shown(folder) == version_of("three")
+
+
 def test_foreign_files_in_the_way_are_refused(folder):
     publish(folder, "one")
     folder.check()
