@@ -38,7 +38,8 @@ from domainbridge.flows.store import Made, StageStore
 from domainbridge.index.build import build_index
 from domainbridge.retrieval.build import build_auxiliary
 
-RESULTS = Path(__file__).parent / "results"
+from .measuring import RESULTS
+
 Figures = dict[str, Any]
 Pool = Annotated[str | None, typer.Option(help="A pool of captioned images.")]
 Set = Annotated[list[str] | None, typer.Option("--set", help="KEY=VALUE, for every run.")]

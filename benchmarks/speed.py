@@ -3,50 +3,29 @@
 python -m benchmarks.speed DATA/office31/amazon DATA/office31/webcam DATA/pool
 
 The run starts with the pool indexed and its candidates' image embeddings cached, as LAION publishes
-both, and with nothing else cached. The baseline is timed for a few steps and multiplied out.
+both, and with nothing else cached. The baseline, in float32, is timed for a few steps and
+multiplied out. Pass --set precision=float32 to compare at equal precision.
 """
 
 import json
 import math
 import os
-import platform
 import shutil
-import subprocess
 import sys
 import tempfile
-import time
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import typer
 
+from domainbridge.core.compute import Compute
 from domainbridge.core.scan import scan_images
+from domainbridge.core.settings import parse_assignments, resolve_settings
 from domainbridge.core.storage import home, read_json, write_json
 
-from .harness import RESULTS, classes_of
+from .harness import Set, classes_of
+from .measuring import COMMAND, RESULTS, watched
 
-COMMAND = str(Path(sys.executable).with_name("domainbridge"))
 EPOCHS, BATCH = 15, 64
-
-
-def watched(command: list, environment: dict[str, str] | None = None) -> dict:
-    """A command's output, its seconds, and the peak resident memory summed over its processes."""
-    started, peak = time.perf_counter(), 0
-    process = psutil.Popen(
-        list(map(str, command)),
-        env=os.environ | (environment or {}),
-        stdout=subprocess.PIPE,
-        text=True,
-    )
-    while process.poll() is None:
-        with suppress(psutil.Error):
-            peak = max(peak, sum(p.memory_info().rss for p in (process, *process.children(True))))
-        time.sleep(0.1)
-    if process.returncode:
-        raise SystemExit(f"{command} failed.")
-    seconds = round(time.perf_counter() - started, 1)
-    return {"seconds": seconds, "peak_gb": round(peak / 1e9, 2), "output": process.stdout.read()}
 
 
 def forget_all_but_pool_embeddings(domain: Path) -> None:
@@ -60,43 +39,39 @@ def forget_all_but_pool_embeddings(domain: Path) -> None:
         memory.unlink()
 
 
-def main(
-    source: Path, domain: Path, pool: Path, source_model: Path | None = None, steps: int = 3
-) -> None:
-    """Adapt a model of SOURCE (trained here unless given) to DOMAIN, with POOL."""
+def time_the_product(model: Path, domain: Path, pool: Path, work: Path, chosen: list[str]) -> dict:
+    labels = ",".join(classes_of(domain).labels)
+    task = [domain, "--classes", labels, "--pool", pool, "--source-model", model, *chosen]
+    figures = {"index": watched([COMMAND, "index", pool, *chosen])[0]}
+    figures["first build-aux"] = watched([COMMAND, "build-aux", *task, "--out", work / "warm"])[0]
+    forget_all_but_pool_embeddings(domain)
+    for name in ("run", "repeat"):
+        figures[name] = watched([COMMAND, "run", *task, "--out", work / "out"])[0]
+    stages = read_json(work / "out" / "run.json")["stages"]
+    watched(
+        [COMMAND, "predict", work / "out/student", domain, "--out", work / "student.csv", *chosen]
+    )
+    scores = json.loads(watched([COMMAND, "evaluate", work / "student.csv", domain, "--json"])[1])
+    seconds = {name: stage.get("seconds") for name, stage in stages.items()}
+    return figures | {"stages": seconds, "student accuracy": round(scores["accuracy"], 2)}
+
+
+def main(source: Path, domain: Path, pool: Path, steps: int = 3, values: Set = None) -> None:
+    """Adapt a model of SOURCE, a labelled folder or a model folder, to DOMAIN with POOL."""
+    chosen = [f"--set={value}" for value in values or []]
+    dtype = Compute.choose(resolve_settings(parse_assignments(values or []))).dtype
     with tempfile.TemporaryDirectory() as scratch:
         work = Path(scratch)
         os.environ["DOMAINBRIDGE_HOME"] = str(work / "home")
-        if source_model is None:
-            watched([COMMAND, "train-source", source, "--out", source_model := work / "source"])
-        labels = ",".join(classes_of(domain).labels)
-        arguments = [domain, "--classes", labels, "--pool", pool, "--source-model", source_model]
-        figures = {"index": watched([COMMAND, "index", pool])}
-        figures["first build-aux"] = watched(
-            [COMMAND, "build-aux", *arguments, "--out", work / "warm"]
-        )
-        forget_all_but_pool_embeddings(domain)
-        for name in ("run", "repeat"):
-            figures[name] = watched([COMMAND, "run", *arguments, "--out", work / "out"])
-            figures[name]["stages"] = read_json(work / "out" / "run.json")["stages"]
-        figures["baseline"] = watched(
-            [sys.executable, "-m", "benchmarks.plain_prode", domain, steps]
-        )
-        watched([COMMAND, "predict", work / "out/student", domain, "--out", work / "student.csv"])
-        scores = watched([COMMAND, "evaluate", work / "student.csv", domain, "--json"])["output"]
+        if not (source / "classifier.json").exists():
+            watched([COMMAND, "train-source", source, "--out", source := work / "source", *chosen])
+        figures = time_the_product(source, domain, pool, work, chosen)
         count = EPOCHS * math.ceil(len(scan_images(domain).pictures) / BATCH)
-    step = float(figures["baseline"]["output"])
-    figures = {
-        name: {key: value for key, value in one.items() if key != "output"}
-        for name, one in figures.items()
-    }
-    figures["baseline"] |= {"step_seconds": step, "steps": count, "seconds": round(step * count)}
-    figures |= {
-        "speed-up": round(step * count / figures["run"]["seconds"], 1),
-        "student accuracy": json.loads(scores)["accuracy"],
-        "machine": f"{os.cpu_count()} cores, {platform.machine()}",
-    }
-    write_json(RESULTS / "speed.json", figures)
+    plain, step = watched([sys.executable, "-m", "benchmarks.plain_prode", domain, steps])
+    seconds = round(float(step) * count)
+    figures["baseline"] = plain | {"step seconds": float(step), "steps": count, "seconds": seconds}
+    figures |= {"speed-up": round(seconds / figures["run"]["seconds"], 1), "cores": os.cpu_count()}
+    write_json(RESULTS / f"speed-{str(dtype).removeprefix('torch.')}.json", figures)
     print(figures)
 
 
