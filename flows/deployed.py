@@ -78,7 +78,9 @@ def run_domain(config: Config, name: str, overrides: dict[str, Any], **options: 
     request = config.request(name, overrides, **options)
     with forwarding_logs():
         request.check()
-        log.info("%s", run_dag(Run(request)).render())
+        run = Run(request)
+        run.check_models()
+        log.info("%s", run_dag(run).render())
 
 
 domain_task = task(name="domain", task_run_name="{name}")(run_domain)

@@ -1,7 +1,6 @@
 """Run a flow now, in this process. Prefect is imported only once the request has been checked."""
 
 from collections.abc import Callable
-from importlib import import_module
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,8 +17,7 @@ def run_request(request: Request) -> Outcome:
     request.check()
     start_early()
     run = Run(request)
-    if run.has_work():
-        import_module("..core.clip", __package__)  # It takes about as long as the server's start.
+    run.check_models()  # Importing torch takes about as long as the server's start.
     from .dag import run_dag
 
     name = "adapt" if request.until == "distill" else request.until

@@ -1,8 +1,7 @@
 """Turn a result into the output folder's next version."""
 
-import sys
-
 from ..core.storage import write_json
+from .caches import prune_caches
 from .files import clone, describe, intact
 from .guards import check_result
 from .output import Version
@@ -31,9 +30,7 @@ def publish_result(result: Result, sections: list[Section]) -> Outcome:
 def tidy(run: Run) -> None:
     """Bound what is kept, whether or not the run succeeded."""
     run.output.prune(run.settings.publish.keep)
-    # A process that never loaded the feature store added nothing to it.
-    if features := sys.modules.get("domainbridge.core.features"):
-        features.prune_features(run.settings.cache_gb)
+    prune_caches(run.settings)
 
 
 def _new_version(result: Result, sections: list[Section]) -> Version:

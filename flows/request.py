@@ -57,8 +57,10 @@ class Request:
         return sum(len(part.files) for part in open_pool(self.pool).parts)
 
     def check(self) -> None:
-        if self.redo not in (None, *STEPS):
-            raise UserError(f"There is no stage {self.redo!r}: choose from {', '.join(STEPS)}.")
+        for step in {self.redo, self.until} - {None, *STEPS}:
+            raise UserError(f"There is no stage {step!r}: choose from {', '.join(STEPS)}.")
+        if self.settings.open_set and not self.settings.refine.enabled:
+            raise UserError("--open-set needs label refinement: set refine.enabled=true.")
         if next(list_images(self.images), None) is None:
             raise no_images_error(self.images, {})
         if self.classes is None and not self.source_models:

@@ -15,6 +15,7 @@ from ..adapt.model_store import model_fingerprint
 from ..core.job import Job
 from ..core.scan import scan_images
 from ..core.storage import key_of
+from .caches import mark_used
 from .files import content_key, part_of
 from .output import OutputFolder
 from .request import Request
@@ -72,15 +73,30 @@ class Run:
         yield
         self.index_seconds = round(time.perf_counter() - started, 2)
 
-    def has_work(self) -> bool:
-        """Whether any stage is going to be computed."""
+    def check_models(self) -> None:
+        """Find a wrong device or model name now, rather than after indexing and retrieval."""
+        if (first := self._pending()) is None:
+            return
+        from ..core.compute import Compute
+        from ..core.network import create_timm
+
+        settings, refine = self.settings, self.settings.refine
+        Compute.choose(settings)
+        if first == "build-aux" and self.wants("label"):
+            if not self.job.source_models and (refine.enabled or self.wants("distill")):
+                create_timm(settings.student.arch)
+            if refine.enabled and refine.backbone != "none":
+                create_timm(refine.backbone)
+
+    def _pending(self) -> str | None:
+        """The first stage that is going to be computed."""
         made: dict[str, Made] = {}
         for name in filter(self.wants, STAGES):
             found = self.output.store.find(name, self.key(name, made))
             if found is None or self._redoes(STAGES[name]):
-                return True
+                return name
             made[name] = found
-        return False
+        return None
 
     def key(self, name: str, made: Mapping[str, Made]) -> str:
         """Earlier stages count by what they gave: if that comes out the same, this is reused."""
@@ -89,8 +105,7 @@ class Run:
         if name == "build-aux":
             own = [self.request.pool_key, job.filters and self._once]
         else:
-            trains = name in ("finetune", "distill")
-            own = [self.source_keys, trains and job.loss is not None and self._once]
+            own = [self.source_keys, name == "distill" and job.loss is not None and self._once]
         if name == "recommend":
             own.append(self.names_key)
         task = [job.target.fingerprint, job.classes.labels, job.classes.phrases]
@@ -115,4 +130,5 @@ def _given(name: str, made: Made) -> str:
 def _read_inputs(request: Request) -> Job:
     target, settings = scan_images(request.images), request.settings
     folders, classes = import_source_models(request.source_models, request.classes, settings)
+    mark_used(folders)
     return Job(target, classes, settings, folders, request.filters, request.loss)

@@ -76,7 +76,8 @@ def code_key(package: str) -> str:
 def _local_stamps(key: str, value: object) -> list[tuple[str, int, int]]:
     """Weights that a setting names by path can be replaced under the same name."""
     text = str(value)
-    if not (text.startswith("local-dir:") or (key == "clip.pretrained" and os.path.isfile(text))):  # noqa: PTH113
+    is_file = key.endswith(".pretrained") and os.path.isfile(text)  # noqa: PTH113
+    if not (is_file or text.startswith("local-dir:")):
         return []
     files = filter(Path.exists, files_under(Path(text.removeprefix("local-dir:")).resolve()))
     return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]

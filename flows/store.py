@@ -1,6 +1,7 @@
 """The stage store: each stage's output under the key of everything that made it."""
 
 import time
+import zipfile
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from .files import Manifest, discard, intact, manifest_of
 FORMAT = 1
 FINISHED = ".finished.json"
 """Written last and in one step. A folder without it is work to resume."""
+CHECKPOINT = "checkpoint.pt"
+"""A stage's own. It goes only after `FINISHED` is there, so that no kill costs all the epochs."""
 
 
 @dataclass(frozen=True)
@@ -52,10 +55,13 @@ class StageStore:
         if (folder / FINISHED).exists():
             discard(folder)
         folder.mkdir(parents=True, exist_ok=True)
+        _clear_wreckage(folder)
         started = time.perf_counter()
         work(folder)
         files, seconds = manifest_of(folder), round(time.perf_counter() - started, 2)
+        files.pop(CHECKPOINT, None)
         write_json(folder / FINISHED, {"format": FORMAT, "seconds": seconds, "files": files})
+        (folder / CHECKPOINT).unlink(missing_ok=True)
         return Made(folder, key, files, seconds, reused=False)
 
     def forget(self, stage: str, key: str) -> None:
@@ -68,3 +74,13 @@ class StageStore:
             for folder in attempts[:-1]:
                 if folder.name not in keys:
                     discard(folder)
+
+
+def _clear_wreckage(folder: Path) -> None:
+    """Delete temporary files, which would be published, and a checkpoint that fails its CRCs."""
+    for half_written in filter(Path.is_file, list(folder.rglob(".*"))):
+        half_written.unlink()
+    with suppress(Exception), zipfile.ZipFile(folder / CHECKPOINT) as checkpoint:
+        if checkpoint.testzip() is None:
+            return
+    (folder / CHECKPOINT).unlink(missing_ok=True)

@@ -108,5 +108,6 @@ def stages(project, monkeypatch):
     for module, function in modules.items():
         stand_in = SimpleNamespace(**{function: getattr(stand_ins, function)})
         monkeypatch.setitem(sys.modules, f"domainbridge.{module}", stand_in)
+    monkeypatch.setattr("domainbridge.flows.run.Run.check_models", lambda _: None)
     monkeypatch.setattr("domainbridge.index.build.build_index", lambda *_: project)
     return stand_ins

@@ -1,11 +1,15 @@
 """What is computed again, and what is reused."""
 
 import json
+import os
 import shutil
+import time
+import zipfile
 
 import pytest
 
 from domainbridge.core.settings import resolve_settings
+from domainbridge.flows import caches
 from domainbridge.flows import stages as definitions
 
 EVERY = ["build-aux", "label", "finetune", "distill", "recommend"]
@@ -46,7 +50,7 @@ def test_a_researchers_functions_never_get_an_old_result(stages):
     stages.run()
     for _ in range(2):
         stages.run(filters=[print], loss=print)
-        assert stages.calls == ["build-aux", "finetune", "distill"]
+        assert stages.calls == ["build-aux", "distill"]
 
 
 def test_a_failed_run_keeps_the_last_result_and_resumes(stages):
@@ -56,10 +60,14 @@ def test_a_failed_run_keeps_the_last_result_and_resumes(stages):
         stages.run(settings={"seed": 1})
     assert (stages.out / "clip/weights.safetensors").read_text() == "0"
 
+    (unfinished,) = (p for p in stages.out.glob(".*/stages/distill/*") if len([*p.iterdir()]) == 1)
+    (unfinished / "student/.half-written.tmp").touch()
+    zipfile.ZipFile(unfinished / "checkpoint.pt", "w").close()
     stages.fail_in = None
     stages.run(settings={"seed": 1})
     assert stages.calls == ["distill", "recommend"]
-    assert stages.resumed
+    assert stages.resumed and not (unfinished / "checkpoint.pt").exists()
+    assert [path.name for path in stages.out.glob("student/*")] == ["weights.safetensors"]
     assert (stages.out / "clip/weights.safetensors").read_text() == "1"
 
 
@@ -113,10 +121,24 @@ def test_an_edit_to_training_code_leaves_retrieval_alone(monkeypatch):
     assert [old == new for old, new in zip(before, keys(), strict=True)] == [True] + [False] * 4
 
 
-def test_weights_replaced_under_the_same_name_change_the_key(tmp_path):
-    settings = resolve_settings({"clip.model": f"local-dir:{tmp_path}"})
+@pytest.mark.parametrize(
+    ("key", "value"), [("clip.model", "local-dir:{}"), ("index.pretrained", "{}/weights")]
+)
+def test_weights_replaced_under_the_same_name_change_the_key(tmp_path, key, value):
+    settings = resolve_settings({key: value.format(tmp_path)})
     keys = set()
     for content in ("one", "other"):
         (tmp_path / "weights").write_text(content)
         keys.add(definitions.STAGES["build-aux"].recipe_key(settings))
     assert len(keys) == 2
+
+
+def test_converted_models_are_bounded_but_for_those_of_today(fresh_home, monkeypatch):
+    monkeypatch.setattr(caches, "MODELS_KEPT", 2)
+    shelf = fresh_home / "cache/models"
+    for days in (0.1, 0.2, 2, 3, 4):
+        (shelf / str(days)).mkdir(parents=True)
+        os.utime(shelf / str(days), (time.time() - days * 86400,) * 2)
+    caches.mark_used([shelf / "4"])
+    caches.prune_caches(resolve_settings())
+    assert sorted(path.name for path in shelf.iterdir()) == ["0.1", "0.2", "4"]
