@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..core.errors import UserError
 from .arguments import (
     ClassesArgument,
     ImagesArgument,
@@ -23,8 +22,6 @@ if TYPE_CHECKING:
     from ..adapt.evaluate import Evaluation
     from ..adapt.online import StreamAdapter
     from ..adapt.predict import Predicted
-
-TRAINING_FILE = "training.json"
 
 
 def predict(
@@ -99,26 +96,17 @@ def train_source(
     """Train `student.arch` on labelled images into the model folder `out`.
 
     Returns a summary, which is also saved there as `training.json`. `out` must be new, empty, or
-    an earlier result of this function, which stays whole until the new model is.
+    an unaltered result of this function, which stays whole until the new model is.
     """
     from ..core.labelled import read_labelled
-    from ..core.storage import write_json
+    from ..flows.source_folder import check_folder, replace_model
 
     settings, folder = as_settings(settings), as_path(out).resolve()
-    if folder.exists() and any(folder.iterdir()) and not (folder / TRAINING_FILE).exists():
-        raise UserError(f"{out} holds files that train-source did not write: choose another --out.")
+    check_folder(folder)
     list(read_labelled(as_path(labelled)))  # Its mistakes need not wait for torch.
     from ..adapt.source import train_source
 
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
-        summary = train_source(as_path(labelled), settings, Path(scratch))
-        write_json(folder / TRAINING_FILE, {"format": 1, **summary})
-        for file in filter(Path.is_file, list(Path(scratch).rglob("*"))):
-            place = folder / file.relative_to(scratch)
-            place.parent.mkdir(exist_ok=True)
-            file.replace(place)
-    return summary
+    return replace_model(folder, partial(train_source, as_path(labelled), settings))
 
 
 def export(

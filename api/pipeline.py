@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..core.errors import UserError
+from ..core.storage import read_json, write_json
 from .arguments import (
     ClassesArgument,
     ImagesArgument,
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from ..adapt.evaluate import Evaluation
     from ..flows.result import Outcome
     from ..flows.stages import Step
+    from .demo_data import Demo
 
 
 def run(
@@ -51,7 +53,7 @@ def run(
         settings: Keys and values as for `--set`.
         redo: Compute this stage and those after it again, even if they are up to date.
         filters: Your own retrieval filters. Retrieval is then always computed.
-        loss: Your own training loss. Training is then always computed.
+        loss: Your own training loss. Distillation is then always computed.
         until: The stage to stop after.
     """
     from ..flows.once import run_request
@@ -102,20 +104,32 @@ class DemoOutcome:
 
 def demo(out: PathArgument = "domainbridge-demo", settings: SettingsArgument = None) -> DemoOutcome:
     """Run the whole DAG on images that come with the installation, and score it."""
-    from ..flows.output import OutputFolder
-    from .demo_data import write_demo
-
     folder, settings = as_path(out).resolve(), as_settings(settings)
-    OutputFolder(folder).check()
-    mark = folder / "data" / ".demo"
-    if mark.parent.exists() and not mark.exists():
-        raise UserError(f"{mark.parent} is in the way: choose another output folder.")
-    mark.parent.mkdir(parents=True, exist_ok=True)
-    mark.touch()
-    data = write_demo(mark.parent)
+    data = _write_demo(folder)
     outcome = run(data.images, data.classes, out=folder, pool=data.pool, settings=settings)
     with tempfile.TemporaryDirectory() as scratch:
         table = Path(scratch) / "zero-shot.csv"
         predict("zero-shot", data.images, table, classes=data.classes, settings=settings)
         before = evaluate(table, data.images)
     return DemoOutcome(outcome, before, evaluate(folder / "predictions.csv", data.images))
+
+
+def _write_demo(out: Path) -> Demo:
+    """Write `out/data`, unless the demo would replace the user's own run, or their edits."""
+    from ..flows.files import altered, manifest_of
+    from ..flows.output import OutputFolder
+    from .demo_data import write_demo
+
+    data, mark = out / "data", out / "data" / ".demo.json"
+    OutputFolder(out).check()
+    if mark.exists():
+        written = read_json(mark)
+        obstacles = [data / name for name in altered(data, written) if name in written]
+    else:
+        obstacles = [path for path in (data, out / "run.json") if path.exists()]
+    if obstacles:
+        raise UserError(f"{obstacles[0]} is in the way: choose another output folder.")
+    write_json(mark, {})
+    demo = write_demo(data)
+    write_json(mark, manifest_of(data))
+    return demo

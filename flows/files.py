@@ -64,6 +64,14 @@ def intact(folder: Path, manifest: Manifest) -> bool:
     return all(matches(folder / name, facts) for name, facts in manifest.items())
 
 
+def altered(folder: Path, manifest: Manifest) -> Iterator[str]:
+    """The files in `folder` that `manifest` lacks or describes otherwise, hidden ones apart."""
+    for file in files_under(folder):
+        name = file.relative_to(folder).as_posix()
+        if "/." not in f"/{name}" and not (name in manifest and matches(file, manifest[name])):
+            yield name
+
+
 def clone(source: Path, manifest: Manifest, target: Path) -> None:
     """Put the listed files of `source` in `target`, taking no more space for the bulky ones."""
     for name in manifest:

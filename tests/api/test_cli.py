@@ -35,10 +35,13 @@ MISTAKES = {
     f"{RUN} --set sed=1": "did you mean seed?",
     f"{RUN} --recipe slow": "recipe",
     f"{RUN} --redo all": "no stage 'all'",
+    f"{RUN} --open-set --set refine.enabled=false": "needs label refinement",
     f"{RUN} --pool nowhere": "nowhere",
     f"{RUN} --source-model nowhere.pt": "nowhere.pt",
     "build-aux images --classes a,b --out out": "needs a pool",
     "train-source images --out taken": "did not write",
+    "train-source images --out logs": "did not write",
+    "train-source images --out taken/predictions.csv": "not a folder",
     "train-source nowhere --out model": "nowhere",
     "predict zero-shot empty --classes a,b --out p.csv": "no images in",
     "index empty": "empty",
@@ -52,7 +55,8 @@ MISTAKES = {
 def answers(tmp_path_factory, paint):
     folder = tmp_path_factory.mktemp("mistakes")
     paint(folder / "images", per_class=1)
-    for name in ("empty/notes.txt", "broken/a.jpg", "taken/predictions.csv", "data/classes.txt"):
+    names = ("empty/notes.txt", "broken/a.jpg", "taken/predictions.csv", "data/classes.txt")
+    for name in (*names, "logs/training.json"):
         (folder / name).parent.mkdir()
         (folder / name).write_text("mine")
     command = [sys.executable, "-c", ATTEMPTS, "--help", "run --help", "settings", *MISTAKES]
@@ -85,5 +89,5 @@ def test_each_command_is_a_documented_function():
     names = [
         (one.name or one.callback.__name__).replace("-", "_") for one in app.registered_commands
     ]
-    assert sorted(names) == sorted(set(api.__all__) - {"UserError"})
+    assert sorted(names) == sorted(set(api.__all__) - {"UserError", "stream"})
     assert all(getattr(api, name).__doc__ for name in names)

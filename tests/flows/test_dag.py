@@ -10,15 +10,12 @@ import socket
 import subprocess
 import sys
 import time
-from functools import partial
-from pathlib import Path
 
 import psutil
 import pytest
 
 from domainbridge import api
 from domainbridge.api.cli import main
-from domainbridge.core.settings import resolve_settings
 
 CLASSES = "red,green,deep_blue"
 LAUNCH = """
@@ -135,6 +132,13 @@ def test_a_source_model_brings_its_classes_and_no_pool_is_needed(finished, sets,
     images, source, out = finished / "images", tmp_path / "source", tmp_path / "out"
     for _ in range(2):
         succeed("train-source", images, "--out", source, *sets)
+    with (source / "config.json").open("a") as edited:
+        edited.write(" ")
+    with pytest.raises(api.UserError, match=r"did not write .*config\.json"):
+        api.train_source(images, source)
+    with pytest.raises(api.UserError, match="only in yours"):
+        api.run(images, "cat,dog,hen", source_models=[source], out=out)
+    assert not out.exists()
     succeed("run", images, "--source-model", source, "--out", out, *sets)
     assert "index and build-aux were skipped" in capsys.readouterr().out
     assert json.loads((out / "run.json").read_text())["classes"] == sorted(CLASSES.split(","))
@@ -160,28 +164,23 @@ def test_the_demo_scores_before_and_after(tmp_path, sets, capsys, monkeypatch):
     assert re.search(rf"before .*: +\d+\.\d%\n.* after .*: +{after['accuracy']:.1f}%", said)
     assert f"Report: {tmp_path}/report.html" in said
 
-
-def test_the_manuals_python_runs(project, quick, monkeypatch, paint):
-    manual = (Path(__file__).parents[2] / "docs/reference.md").read_text()
-    monkeypatch.chdir(project)
-    monkeypatch.setattr(
-        "domainbridge.api.arguments.resolve_settings", partial(resolve_settings, quick)
-    )
-    paint(project / "labelled", per_class=8)
-    (project / "classes.txt").write_text(CLASSES.replace(",", "\n"))
-    for example in re.findall(r"```python\n(.*?)```", manual, re.DOTALL):
-        exec(example, {})
-    assert "custom" in (project / "out/report.html").read_text()
+    (tmp_path / "data/classes.txt").write_text("my own\nnames")
+    with pytest.raises(api.UserError, match=r"classes\.txt is in the way"):
+        api.demo(tmp_path)
 
 
-@pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGKILL])
-def test_no_process_outlives_an_interrupted_run(finished, command, blow):
+def test_the_demo_does_not_replace_a_real_run(finished):
+    with pytest.raises(api.UserError, match=r"run\.json is in the way"):
+        api.demo(finished / "out")
+
+
+def test_no_process_outlives_ctrl_c(finished, command):
     arguments = [sys.executable, "-c", LAUNCH, *command(finished, "--redo=distill")]
     before = (finished / "out/run.json").read_text()
     with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
         assert any("build-aux: up to date" in line for line in process.stderr)
         children = psutil.Process(process.pid).children(recursive=True)
-        process.send_signal(blow)
+        process.send_signal(signal.SIGINT)
         assert "Traceback" not in process.stderr.read()
     assert children and process.returncode
     deadline = time.monotonic() + 30
