@@ -13,10 +13,9 @@ import typer
 from typer import Argument, Option
 
 from .. import api
-from ..core.errors import UserError
 from ..core.settings import parse_assignments
 from .operating import CONFIG_FILE
-from .terminal import as_text, showing_work
+from .terminal import as_text, one_line, showing_work
 
 app = typer.Typer(
     help="Turn a folder of unlabelled images and a list of class names into a classifier.",
@@ -46,8 +45,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     atexit.register(gc.freeze)  # Collecting torch's objects on the way out takes a second.
     try:
         app(arguments, prog_name="domainbridge")
-    except (UserError, OSError) as error:
-        print("error:", " ".join(as_text(error).splitlines()), file=sys.stderr)
+    except Exception as error:
+        if (line := one_line(error)) is None:
+            raise
+        print("error:", line, file=sys.stderr)
         sys.exit(1)
 
 

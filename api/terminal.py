@@ -1,6 +1,8 @@
 """How the command line shows logs and progress. Both go to stderr; results go to stdout."""
 
+import errno
 import logging
+import os
 import time
 from collections.abc import Generator
 from contextlib import contextmanager
@@ -8,10 +10,17 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import Progress, TaskID
 
+from ..core.errors import UserError
 from ..core.progress import listening
+from ..core.storage import home
 
 QUIET_SECONDS = 15
 """Where there is no terminal to draw a bar on, a line is written this often."""
+NO_SPACE = (
+    *map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)),
+    *("database or disk is full", "disk I/O error"),
+)
+"""By their text, since safetensors, torch and SQLite each raise an error of their own."""
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -19,6 +28,17 @@ console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_
 def as_text(text: object) -> str:
     """File names and captions must not steer the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else " " for c in str(text))
+
+
+def one_line(error: BaseException) -> str | None:
+    """What to say of an error that the user can mend. None for a bug, which needs its traceback."""
+    said = f"{error} {error.__cause__ or error.__context__}"
+    if full := next((text for text in NO_SPACE if text in said), None):
+        return (
+            f"A file could not be written ({full}): free some space, for the output and for "
+            f"{home()}, and run the command again."
+        )
+    return " ".join(as_text(error).splitlines()) if isinstance(error, UserError | OSError) else None
 
 
 class LogLines(logging.Handler):

@@ -135,11 +135,20 @@ def using(server: OwnServer) -> Generator[None]:
 @contextmanager
 def connected() -> Generator[None]:
     """Use the user's server, or else this process's embedded one."""
+    from prefect.exceptions import PrefectHTTPStatusError
+
     if users_server():
         yield
-    else:
-        with using(_embedded()):
+        return
+    server = _embedded()
+    try:
+        with using(server):
             yield
+    except PrefectHTTPStatusError as error:
+        raise UserError(
+            f"The embedded Prefect server failed, as {server.log} tells: free some disk space or, "
+            f"if its database is damaged, delete {server.folder} and the history of runs with it."
+        ) from error
 
 
 def _embedded() -> OwnServer:
