@@ -1,6 +1,7 @@
 """CLIP's two towers, each cut into a frozen trunk and a tail of the last `depth` blocks."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import open_clip
@@ -31,7 +32,7 @@ class Clip(Backbone):
         self.image_blocks = list(self.model.visual.transformer.resblocks)
         self.text_blocks = list(self.model.transformer.resblocks)
         self.depth = depth and min(depth, len(self.image_blocks), len(self.text_blocks))
-        self.tokenizer = open_clip.SimpleTokenizer(context_length=self.model.context_length)
+        self.tokenizer = _tokenizer(self.model.context_length)
         self.scale: float = self.model.logit_scale.exp().item()
         self._cut = -(self.depth or 0)
 
@@ -119,6 +120,11 @@ def load_clip(settings: Settings) -> Clip:
     weights = find_weights(settings.clip.model, settings.clip.pretrained)
     depth = settings.finetune.depth
     return Clip(weights, Compute.choose(settings), None if depth == "all" else depth)
+
+
+@cache
+def _tokenizer(context_length: int) -> open_clip.SimpleTokenizer:
+    return open_clip.SimpleTokenizer(context_length=context_length)
 
 
 def _read_token(blocks: Sequence[Any], x: Tensor, position: Tensor, causal: bool) -> Tensor:
