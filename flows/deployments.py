@@ -8,6 +8,7 @@ import shutil
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from itertools import filterfalse
 from pathlib import Path
 
 from prefect.client.orchestration import SyncPrefectClient, get_client
@@ -35,9 +36,9 @@ POLL_SECONDS = 2
 def serve(config: Config, port: int, announce: Callable[[str], object]) -> None:
     """Run the deployments until interrupted, with a server and UI unless the user has one."""
     wanted = _define(config)
-    for name, domain in config.domains.items():
-        if not config.locate(domain.images).exists():
-            log.warning("%s: %s does not exist yet.", name, config.locate(domain.images))
+    for name in config.domains:
+        for missing in filterfalse(Path.exists, config.images(name)):
+            log.warning("%s: %s does not exist yet.", name, missing)
     with ExitStack() as stack:
         own = not users_server()
         if own:

@@ -18,7 +18,7 @@ DOMAINBRIDGE = [sys.executable, "-c", "from domainbridge.api.cli import main; ma
 DOMAIN = '[domains.{0}]\nimages = "images"\nclasses = "red,green,deep_blue"\nout = "runs/{0}"\n'
 WEEKLY = 'schedule = "0 3 * * 1"\ntimezone = "Europe/Berlin"\n'
 # Its images are missing, so each run that the schedule starts ends at once.
-TICKING = DOMAIN.format("ticking").replace('"images"', '"none"') + 'schedule = "* * * * *"\n'
+TICKING = DOMAIN.format("ticking").replace('"images"', '["none"]') + 'schedule = "* * * * *"\n'
 
 
 def eventually(find, seconds=150):
@@ -132,6 +132,20 @@ def test_re_retrieval_is_incremental_and_leaves_artifacts(served, paint):
         changes = served.trigger("build-aux/cam")["changes"]
     assert len(written) == changes["added"] == 3
     assert changes["drift"] > 0
+
+
+def test_cancelling_in_the_ui_ends_the_training_and_keeps_the_last_version(served):
+    out, serving = served.folder / "runs/cam", psutil.Process(served.process.pid)
+    before, deployment = (out / "run.json").read_text(), served.deployments()["adapt/cam"]["id"]
+    endless = {"settings": {"finetune.enabled": False, "distill.epochs": 10**6}}
+    run = served.post(f"deployments/{deployment}/create_flow_run", parameters=endless)["id"]
+    eventually(lambda: list(out.glob(".domainbridge/stages/distill/*")))
+    (worker,) = [c for c in serving.children() if "domainbridge.flows.server" not in c.cmdline()]
+    served.post(f"flow_runs/{run}/set_state", state={"type": "CANCELLING", "name": "Cancelling"})
+    cancelled = {"id": {"any_": [run]}, "state": {"type": {"any_": ["CANCELLED"]}}}
+    eventually(lambda: served.post("flow_runs/filter", flow_runs=cancelled), 90)
+    eventually(lambda: not worker.is_running(), 45)
+    assert (out / "run.json").read_text() == before and not (out / "student").exists()
 
 
 def test_a_schedule_fires(served):
