@@ -44,7 +44,6 @@ def distill(
     save_classifier(student, out / "student")
     save_file({"logits": run.held_out_logits}, out / HELD_OUT_FILE)
     write_json(out / "summary.json", {"curves": run.learner.trainer.curves})
-    run.learner.trainer.finish()
 
 
 class _Distillation:

@@ -40,11 +40,10 @@ def finetune(job: Job, labels: Path, auxiliary: Path | None, out: Path) -> None:
     tuning.train(sets)
     export_clip(tuning.clip, tuning.adapted, out / "clip")
     save_classifier(Classifier(tuning.clip, tuning.head(), target.outputs(job)), out / "clip")
-    trainer, origin = tuning.trainer, tuning.origin
+    curves, origin = tuning.trainer.curves, tuning.origin
     del tuning  # The merged model takes its place in memory.
     _finish_head(job, target, origin, out)
-    write_json(out / "summary.json", {"curves": trainer.curves})
-    trainer.finish()
+    write_json(out / "summary.json", {"curves": curves})
 
 
 def drop_patches(tokens: Tensor, share: float, random: np.random.Generator) -> Tensor:

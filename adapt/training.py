@@ -87,11 +87,6 @@ class Trainer:
         for term, value in terms.items():
             self._terms[term].append(value.item())
 
-    def finish(self) -> None:
-        """Drop the checkpoint, once the result is safely written."""
-        if self._checkpoint:
-            self._checkpoint.unlink(missing_ok=True)
-
     def _save(self, done: int) -> None:
         if self._checkpoint:
             saved = {"done": done, "state": dict(self.state), "curves": self.curves}

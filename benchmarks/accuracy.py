@@ -1,6 +1,6 @@
 """Accuracy of the default recipe. Each domain is a folder with a sub-folder per class.
 
-python -m benchmarks.accuracy transfer DATA/office31 --pool DATA/pool --seeds 3
+python -m benchmarks.accuracy transfer DATA/office31 --pool DATA/pool --seeds 0,1,2
 """
 
 from itertools import permutations
@@ -35,11 +35,11 @@ AUXILIARY_ALONE = {"finetune.target_weight": 0, "distill.enabled": False}
 
 @app.command()
 def transfer(
-    data: Path, pool: Pool = None, seeds: int = 1, name: str = "transfer", values: Set = None
+    data: Path, pool: Pool = None, seeds: str = "0", name: str = "transfer", values: Set = None
 ) -> None:
     """Every domain of DATA from a source model of every other, also scored back on the source."""
     bench, rows = open_bench(name, values), []
-    for seed in range(seeds):
+    for seed in map(int, seeds.split(",")):
         for target, source in permutations(domains_in(data), 2):
             back = {"source split": (bench.source_split(source, seed), source)}
             case = Case(

@@ -6,7 +6,6 @@ The models are the tests' tiny ones. A moment is a line of the unbroken run's lo
 of the time until the next. Kills are chained: each hits the command that resumes from the last.
 """
 
-import inspect
 import io
 import json
 import random
@@ -23,14 +22,13 @@ from dataclasses import dataclass, field
 from itertools import cycle, islice
 from os import environ
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import psutil
 from PIL import Image
 
 from domainbridge.core.storage import digest, write_json
-from tests import conftest
+from tests.tiny import COLOURS, paint, write_tiny_models
 
 STAGES = ("index", "build-aux", "label", "finetune", "distill", "recommend", "publish")
 TRAINING = ("Tuning CLIP", "Distilling")
@@ -188,7 +186,7 @@ def measure(
 def arguments_for(folder: Path, settings: Mapping[str, Any]) -> list[str]:
     """For `folder/images` and `folder/pool`."""
     given = [f"--set={key}={json.dumps(value)}" for key, value in settings.items()]
-    classes = f"--classes={','.join(conftest.COLOURS)}"
+    classes = f"--classes={','.join(COLOURS)}"
     return [str(folder / "images"), classes, f"--pool={folder / 'pool'}", *given]
 
 
@@ -200,7 +198,7 @@ def _write_pool(folder: Path, shards: int = 10, rows: int = 150) -> None:
             for row in range(number * rows, (number + 1) * rows):
                 pattern = Image.frombytes("RGB", (4, 4), bytes(draws.choices([0, 255], k=48)))
                 pattern.resize((40, 40), Image.Resampling.NEAREST).save(png := io.BytesIO(), "PNG")
-                caption = f"{draws.choice(list(conftest.COLOURS))} {row}"
+                caption = f"{draws.choice(list(COLOURS))} {row}"
                 for suffix, data in (("png", png.getvalue()), ("txt", caption.encode())):
                     member = tarfile.TarInfo(f"{row}.{suffix}")
                     member.size = len(data)
@@ -211,9 +209,8 @@ def main() -> None:
     stages = list(islice(cycle(STAGES), 20))
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        places = SimpleNamespace(mktemp=lambda _: Path(tempfile.mkdtemp(dir=folder)))
-        tiny = inspect.unwrap(conftest.tiny)(places)
-        inspect.unwrap(conftest.paint)()(folder / "images", per_class=64)
+        tiny = write_tiny_models(folder)
+        paint(folder / "images", per_class=64)
         _write_pool(folder / "pool")
         found = measure(arguments_for(folder, tiny | SETTINGS), folder, [stages[:10], stages[10:]])
     write_json(Path(__file__).parent / "results" / "kills.json", {"settings": SETTINGS} | found)

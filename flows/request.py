@@ -73,5 +73,9 @@ class Request:
 
 
 def pool_address(pool: str | PathLike[str], base: Path = Path()) -> str:
-    """A URL as it is; a path made absolute, so that it means the same to every process."""
-    return str(pool) if "://" in str(pool) else str((base / Path(pool).expanduser()).resolve())
+    """A URL without credentials, or an absolute path: it means the same to every process."""
+    from ..index.files import locate
+
+    return (
+        locate(str(pool)) if "://" in str(pool) else str((base / Path(pool).expanduser()).resolve())
+    )
