@@ -2,6 +2,7 @@
 
 import copy
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from ..core.clip import load_clip
 from ..core.job import Job
+from ..core.network import Network
 from ..core.storage import write_json
 from ..retrieval.shards import read_auxiliary
 from .classifier import Classifier, linear_head
@@ -147,7 +149,7 @@ def _source_model(job: Job, target: Labels, auxiliary: Path | None) -> Classifie
 @torch.no_grad()
 def _source_logits(job: Job, source: Classifier) -> Tensor:
     """Eq. 5's s [N, C]. Batches of two in training mode make the authors' a weak, noisy copy."""
-    body = source.backbone
+    body = cast(Network, source.backbone)
     if job.settings.distill.source_logits == "plain" or len(job.sample) < 2:
         return source.logits(source.embeddings(job.sample))
     noisy, parts = copy.deepcopy(body.module).train(), []

@@ -131,8 +131,6 @@ def _load_clip(folder: Path, record: dict[str, Any], settings: Settings) -> Back
     from ..core.clip_weights import CONFIG_FILE, find_weights
     from ..core.compute import Compute
 
-    is_merged = record["origin"] is None or (folder / CONFIG_FILE).exists()
-    weights = (
-        find_weights(f"local-dir:{folder}", "") if is_merged else find_weights(*record["origin"])
-    )
+    origin = None if (folder / CONFIG_FILE).exists() else record["origin"]
+    weights = find_weights(*origin or (f"local-dir:{folder}", ""))
     return Clip(weights, Compute.choose(settings), record["depth"])

@@ -19,7 +19,6 @@ from .model_store import load_classifier, save_classifier, zero_shot
 from .predictions import Prediction, write_predictions
 
 CHUNK = 4096
-NAMES = {"student": "the student", "clip": "the adapted CLIP", "start": "the starting model"}
 
 
 def recommend(
@@ -33,7 +32,7 @@ def recommend(
         # The starting model cannot answer `unknown`.
         able = {name: scores[name] for name in stages} if len(target.foreign) and stages else scores
         chosen = choose(able, len(target.firsts))
-        reason = _explain(chosen, scores)
+        reason = _explain(chosen, scores, "your source model" if start else "zero-shot CLIP")
     else:
         start, scores, chosen = target.best_source(job), {}, next(iter(stages), "start")
         reason = "Without refinement, models are not compared: this is the last one in line."
@@ -76,9 +75,11 @@ def _predict(model: Classifier, pictures: Sequence[Picture]) -> Iterator[Predict
         yield from (Prediction(p.file.name, *one) for p, one in zip(chunk, decisions, strict=True))
 
 
-def _explain(chosen: str, scores: Mapping[str, float]) -> str:
-    figures = ", ".join(f"{NAMES[name]} {score:.3f}" for name, score in scores.items())
-    verdict = "No adapted model agrees clearly better" if chosen == "start" else "It agrees best"
+def _explain(chosen: str, scores: Mapping[str, float], start: str) -> str:
+    names = {"student": "the student", "clip": "the adapted CLIP", "start": start}
+    figures = ", ".join(f"{names[name]} {score:.3f}" for name, score in scores.items())
+    kept = f"It is {start}: on this many images, no adapted model agrees clearly better"
+    verdict = kept if chosen == "start" else "It agrees best"
     return (
         f"{verdict} with the consensus of the models and of neighbouring images, counting images "
         f"held out from training ({figures}; these are agreements, not accuracy)."

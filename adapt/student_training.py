@@ -66,7 +66,7 @@ class Learner:
         body, views = self.body, random if self.settings.augment else None
         if body.depth == 0 and views is None:
             return self.head(self.embeddings[rows].to(body.compute.device))
-        hidden = self.features.hidden([self.pictures[row] for row in rows], views)
+        hidden = self.features.hidden([self.pictures[row] for row in rows.tolist()], views)
         body.train(body.depth is None and len(rows) > 1)
         with body.compute.autocast():
             embeddings = body.tail(hidden)

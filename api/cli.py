@@ -6,6 +6,7 @@ import json
 import sys
 import textwrap
 from collections.abc import Callable, Sequence
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -52,6 +53,21 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(1)
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(version("domainbridge"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 def _settings(assignments: list[str] | None, **options: Any) -> dict[str, Any]:
     """Options that were given, under their keys (`__` for a dot), and then `--set`."""
     given = {key.replace("__", "."): value for key, value in options.items() if value is not None}
@@ -78,6 +94,8 @@ def demo(
         outcome.run.render(),
         f"Accuracy before (zero-shot CLIP): {outcome.before.as_json()['accuracy']:.1f}%",
         f"Accuracy after adapting:          {outcome.after.as_json()['accuracy']:.1f}%",
+        f"The demo's images and pool are in {out / 'data'}. For your own images:",
+        "  domainbridge run photos/ --classes cat,dog --out out",
     )
 
 
@@ -148,7 +166,7 @@ def predict(
         predicted = api.predict(model, images, out, classes=classes, settings=chosen)
     _say(*(f"Skipped {name}: {reason}" for name, reason in predicted.skipped.items()))
     _say(
-        f"Wrote {predicted.count:,} predictions to {out}; skipped {len(predicted.skipped):,} files."
+        f"Wrote {predicted.count:,} predictions to {out}; files skipped: {len(predicted.skipped):,}."
     )
 
 
@@ -180,7 +198,10 @@ def sample(
     """Write a random sheet of images to label, for evaluate."""
     with showing_work():
         sheet = api.sample(run, n, seed, out)
-    _say(f"Fill in the labels in {sheet}, and give it to `domainbridge evaluate`.")
+    _say(
+        f"Open {sheet.with_suffix('.html')} to see the images, fill in the labels in {sheet}, and "
+        "give that to `domainbridge evaluate`."
+    )
 
 
 @app.command()

@@ -65,7 +65,7 @@ class _Bars:
             self.progress.remove_task(self.tasks.pop(description))
         elif not console.is_terminal and time.monotonic() - self.written > QUIET_SECONDS:
             self.written = time.monotonic()
-            console.print(f"{description}: {done:,} of {total:,}")
+            console.print(f"{description}: {done / total:.0%}")
 
 
 @contextmanager

@@ -26,7 +26,7 @@ def read_labelled(path: Path, known: Collection[str] = ()) -> Labelled:
     if not labelled:
         raise UserError(
             f"{path} holds no labelled images: give a folder per class, or a file with a path and "
-            "a label on each line."
+            "a label on each line (in a sample sheet, fill in the label column)."
         )
     if len(labelled) < len(pairs):
         log.warning(
