@@ -165,9 +165,7 @@ def predict(
     with showing_work():
         predicted = api.predict(model, images, out, classes=classes, settings=chosen)
     _say(*(f"Skipped {name}: {reason}" for name, reason in predicted.skipped.items()))
-    _say(
-        f"Wrote {predicted.count:,} predictions to {out}; files skipped: {len(predicted.skipped):,}."
-    )
+    _say(f"Wrote {predicted.count:,} predictions to {out}; skipped: {len(predicted.skipped):,}.")
 
 
 @app.command()
