@@ -175,7 +175,9 @@ def test_the_demo_does_not_replace_a_real_run(finished):
 
 
 def test_no_process_outlives_ctrl_c(finished, command):
-    arguments = [sys.executable, "-c", LAUNCH, *command(finished, "--redo=distill")]
+    # A test run in the background inherits a SIGINT that is ignored.
+    heed = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    arguments = [sys.executable, "-c", heed + LAUNCH, *command(finished, "--redo=distill")]
     before = (finished / "out/run.json").read_text()
     with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
         assert any("build-aux: up to date" in line for line in process.stderr)

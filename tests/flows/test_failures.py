@@ -1,5 +1,6 @@
 """Each failure ends in the unbroken run's result, or in one line with the last output in place."""
 
+import logging
 import resource
 import shutil
 from contextlib import contextmanager
@@ -28,9 +29,11 @@ def status(arguments):
 
 
 @pytest.fixture
-def run(finished, capsys):
+def run(finished, capsys, monkeypatch):
     """Run the command. Whether or not it ends in `error`, the outputs must be the first ones."""
     folder, arguments, expected = finished
+    # Prefect, if another test imported it first, also logs to a file of pytest's.
+    monkeypatch.setattr(logging.getLogger(), "handlers", [])
 
     def run(*more, error=None):
         code, said = status([*arguments, *more]), capsys.readouterr().err
