@@ -1,33 +1,29 @@
 """ProDe (Algorithm 1): distil CLIP into the student, denoising the teacher along the way."""
 
-import copy
+import math
 from pathlib import Path
-from typing import cast
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor
 
 from ..core.clip import load_clip
 from ..core.job import Job
-from ..core.network import Network
 from ..core.storage import write_json
-from ..retrieval.shards import read_auxiliary
 from .classifier import Classifier, linear_head
-from .heads import fit_head
+from .distill_source import source_logits, source_model
 from .labels import HELD_OUT_FILE, Labels, read_labels
 from .losses import denoise, prode_terms
 from .model_store import load_classifier, save_classifier
 from .proxy import Proxy
 from .sparing import spare_absent
-from .starts import blank_student
 from .student_training import Learner
 
-STAND_IN_STIFFNESS = 10.0
 MAX_PROMPT_STEPS = 8
 """With `distill.prompt` at `epoch`, a run of more epochs than this spaces the steps out."""
+MAX_PROMPT_STRIDE = 20
+"""Such a step is as long as one for each of the epoch's batches, up to this many."""
 
 
 def distill(
@@ -36,7 +32,7 @@ def distill(
     """Write the student to `out/student`."""
     settings, target = job.settings, read_labels(labels)
     teacher = load_classifier(finetuned / "clip", settings) if finetuned else _untuned(job, target)
-    source = _source_model(job, target, auxiliary)
+    source = source_model(job, target, auxiliary)
     run = _Distillation(job, target, source, Proxy(job, teacher, target.phrases(job)), out)
     run.train()
     student = run.learner.snapshot()
@@ -53,7 +49,7 @@ class _Distillation:
         self, job: Job, target: Labels, source: Classifier, proxy: Proxy, out: Path
     ) -> None:
         self.job, self.target, self.proxy, self.settings = job, target, proxy, job.settings.distill
-        self.source_logits = _source_logits(job, source)
+        self.source_logits = source_logits(job, source)
         self.held_out_logits = self.source_logits[target.held_out].clone()
         state = proxy.state | {"held_out": self.held_out_logits}
         labels = target.beliefs.argmax(1)
@@ -63,6 +59,7 @@ class _Distillation:
         """The held-out images are predicted halfway through, and only then join the others."""
         learner, held_out = self.learner, self.target.held_out
         epochs = learner.epoch_count(len(held_out))
+        spacing = math.ceil(epochs / MAX_PROMPT_STEPS)
         for epoch, random in learner.trainer.epochs(epochs, self.job.settings.seed, "Distilling"):
             if epoch == (epochs + 1) // 2 or epochs == 1:
                 self._predict_held_out()
@@ -71,9 +68,9 @@ class _Distillation:
             seen = [
                 self._step(batch, share, random) for batch, share in learner.batches(rows, random)
             ]
-            if self.settings.prompt == "epoch" and epoch % -(-epochs // MAX_PROMPT_STEPS) == 0:
+            if self.settings.prompt == "epoch" and epoch % spacing == 0:
                 embeddings, logits = map(torch.cat, zip(*seen, strict=True))
-                self.proxy.learn_prompt(embeddings, logits, min(len(seen), 20))
+                self.proxy.learn_prompt(embeddings, logits, min(len(seen), MAX_PROMPT_STRIDE))
 
     def _step(
         self, rows: Tensor, share: float, random: np.random.Generator
@@ -112,49 +109,3 @@ def _untuned(job: Job, target: Labels) -> Classifier:
     clip = load_clip(job.settings)
     vectors = clip.class_vectors(target.phrases(job), [job.settings.clip.prompt])
     return Classifier(clip, linear_head(clip.scale * vectors), target.outputs(job))
-
-
-def _source_model(job: Job, target: Labels, auxiliary: Path | None) -> Classifier:
-    """The user's model; else a stand-in fitted to the auxiliary images or to the refined labels."""
-    if folder := target.best_source(job):
-        source = load_classifier(folder, job.settings, training=True)
-        added = len(target.foreign)
-        weight, bias = (
-            F.pad(source.head.weight, (0, 0, 0, added)),
-            F.pad(source.head.bias, (0, added)),
-        )
-        return Classifier(source.backbone, linear_head(weight, bias), target.outputs(job))
-    model = blank_student(target.outputs(job), job.settings)
-    sets = read_auxiliary(auxiliary, job.classes) if auxiliary else []
-    retrieved = {
-        p.digest: (p, label)
-        for one in sets
-        for p, label in zip(one.pictures, one.labels, strict=True)
-    }
-    if retrieved:
-        pictures, labels = zip(*retrieved.values(), strict=True)
-        embeddings, beliefs = (
-            model.embeddings(pictures),
-            F.one_hot(torch.tensor(labels), len(model.labels)).float(),
-        )
-    else:
-        embeddings, beliefs = (
-            model.embeddings(job.sample)[~target.held_out],
-            target.beliefs[~target.held_out],
-        )
-    model.head = fit_head(model.head, embeddings, beliefs, STAND_IN_STIFFNESS)
-    return model
-
-
-@torch.no_grad()
-def _source_logits(job: Job, source: Classifier) -> Tensor:
-    """Eq. 5's s [N, C]. Batches of two in training mode make the authors' a weak, noisy copy."""
-    body = cast(Network, source.backbone)
-    if job.settings.distill.source_logits == "plain" or len(job.sample) < 2:
-        return source.logits(source.embeddings(job.sample))
-    noisy, parts = copy.deepcopy(body.module).train(), []
-    for rows in torch.arange(len(job.sample)).tensor_split(len(job.sample) // 2):
-        crops = [body.preprocess.read(job.sample[row].read()) for row in rows]
-        with body.compute.autocast():
-            parts.append(noisy(body.normalise(crops)).float().cpu())
-    return source.logits(torch.cat(parts))

@@ -97,9 +97,8 @@ class _Tuning:
             shuffled_batches(one, steps, random) for one in (rows, torch.arange(len(labels)))
         ]
         for step, (own, retrieved) in enumerate(zip(*batches, strict=True)):
-            pictures = [self.job.sample[row] for row in own] + [
-                current.pictures[at] for at in retrieved
-            ]
+            pictures = [self.job.sample[row] for row in own]
+            pictures += [current.pictures[at] for at in retrieved]
             logits = self._logits(pictures, random)
             terms = {}
             if len(own):
