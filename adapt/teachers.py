@@ -91,7 +91,14 @@ def weigh_teachers(
         for number, weight in enumerate(weights[1:], start=1)
         if not weight
     ]
-    return Panel(weights[0], weights[1:], notes)
+    return Panel(weights[0], _favour_credible(weights[1:], credible[1:]), notes)
+
+
+def _favour_credible(weights: Sequence[float], credible: Sequence[float]) -> list[float]:
+    """Scale down the less credible source models, so that they do not dilute a much better one."""
+    pairs = [(weight, max(merit, 1e-6)) for weight, merit in zip(weights, credible, strict=True)]
+    best = max((merit for weight, merit in pairs if weight), default=1.0)
+    return [weight * (merit / best) ** 3 for weight, merit in pairs]
 
 
 def agreement(first: Tensor, second: Tensor) -> float:

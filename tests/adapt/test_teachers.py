@@ -18,6 +18,12 @@ def test_a_useless_source_gets_no_say_beside_a_good_one():
     torch.testing.assert_close(panel.logits(CLIP, [NOISE, GOOD]), panel.logits(CLIP, [GOOD, GOOD]))
 
 
+def test_a_much_better_source_outweighs_a_fair_one():
+    best = clusters(COUNTS, seed=3, lead=5.5, noise=0.3)[2]
+    fair, better = weigh_teachers(CLIP, True, [GOOD, best], POINTS).sources
+    assert 0 < fair < 0.7 < better == 1
+
+
 def test_the_source_leads_when_clip_cannot_read_the_names():
     panel = weigh_teachers(CLIP.roll(1, 1), False, [GOOD], POINTS)
     assert (panel.clip, panel.sources) == (0, [1])
