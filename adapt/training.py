@@ -12,9 +12,8 @@ from torch import Tensor
 from ..core.compute import Compute
 from ..core.errors import UserError
 from ..core.progress import track
-from ..core.storage import replacing
+from ..core.storage import CHECKPOINT, replacing
 
-CHECKPOINT = "checkpoint.pt"
 MAX_CHECKPOINTS = 100
 """Only a folder of a few batches has more epochs than this, and they take moments."""
 Schedule = Callable[[float], float]

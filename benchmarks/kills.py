@@ -30,6 +30,8 @@ from PIL import Image
 from domainbridge.core.storage import digest, write_json
 from tests.tiny import COLOURS, paint, write_tiny_models
 
+from .measuring import RESULTS
+
 STAGES = ("index", "build-aux", "label", "finetune", "distill", "recommend", "publish")
 TRAINING = ("Tuning CLIP", "Distilling")
 SETTINGS = {
@@ -213,7 +215,7 @@ def main() -> None:
         paint(folder / "images", per_class=64)
         _write_pool(folder / "pool")
         found = measure(arguments_for(folder, tiny | SETTINGS), folder, [stages[:10], stages[10:]])
-    write_json(Path(__file__).parent / "results" / "kills.json", {"settings": SETTINGS} | found)
+    write_json(RESULTS / "kills.json", {"settings": SETTINGS} | found)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,9 @@ import xxhash
 
 from .errors import UserError
 
+CHECKPOINT = "checkpoint.pt"
+"""Training writes it in its stage's folder, and the stage store deletes it once that is done."""
+
 
 def home() -> Path:
     """The folder of indexes, caches and the embedded Prefect's state."""

@@ -9,14 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import UserError
-from ..core.storage import read_json, write_json
+from ..core.storage import CHECKPOINT, read_json, write_json
 from .files import Manifest, discard, intact, manifest_of
 
 FORMAT = 1
 FINISHED = ".finished.json"
 """Written last and in one step. A folder without it is work to resume."""
-CHECKPOINT = "checkpoint.pt"
-"""A stage's own. It goes only after `FINISHED` is there, so that no kill costs all the epochs."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +59,7 @@ class StageStore:
         files, seconds = manifest_of(folder), round(time.perf_counter() - started, 2)
         files.pop(CHECKPOINT, None)
         write_json(folder / FINISHED, {"format": FORMAT, "seconds": seconds, "files": files})
+        # Only after `FINISHED` is there, so that no kill costs all the epochs.
         (folder / CHECKPOINT).unlink(missing_ok=True)
         return Made(folder, key, files, seconds, reused=False)
 

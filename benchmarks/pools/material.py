@@ -23,7 +23,8 @@ from domainbridge.index.encoder import Encoder
 from domainbridge.index.parts import CHECKED_ROWS
 from domainbridge.index.vectors import unit, write_header
 
-RESULTS = Path(__file__).parents[1] / "results"
+from ..measuring import RESULTS
+
 PART_ROWS = 1_000_000
 BYTES_A_ROW = 40
 
