@@ -21,7 +21,7 @@ from .classifier import Classifier, linear_head
 from .heads import fit_head
 from .labels import HELD_OUT_FILE, Labels, read_labels
 from .lora import add_lora, export_clip, lora_parameters
-from .losses import TINY, generalised_cross_entropy, information_maximisation
+from .losses import TINY, classes_in_play, generalised_cross_entropy, information_maximisation
 from .model_store import load_classifier, save_classifier
 from .prompt import TextClassifier
 from .sparing import spare_absent
@@ -63,10 +63,10 @@ class _Tuning:
     def __init__(self, job: Job, clip: Clip, target: Labels, out: Path) -> None:
         self.job, self.clip, self.target, self.settings = job, clip, target, job.settings.finetune
         self.features = Features(clip, "Embedding auxiliary images with CLIP")
-        start, self.bias, self.origin = self._starting_head()
+        self.start, self.bias, self.origin = self._starting_head()
         self.adapted = add_lora(clip, self.settings.rank, job.settings.seed)
         self.text = TextClassifier(
-            clip, target.phrases(job), job.settings.clip.prompt, start, False
+            clip, target.phrases(job), job.settings.clip.prompt, self.start, False
         )
         parameters = lora_parameters(clip)
         # The fewer of the classes a folder shows, the less it may move the towers.
@@ -99,40 +99,47 @@ class _Tuning:
         for step, (own, retrieved) in enumerate(zip(*batches, strict=True)):
             pictures = [self.job.sample[row] for row in own]
             pictures += [current.pictures[at] for at in retrieved]
-            logits = self._logits(pictures, random)
-            terms = {}
-            if len(own):
-                terms["target"] = self._target_loss(logits[: len(own)] + self.bias, own)
+            wanted = torch.cat(
+                [self.target.beliefs[own], F.one_hot(labels[retrieved], len(shares))]
+            )
+            logits, classes = self._logits(pictures, wanted, random)
+            wanted, terms = wanted[:, classes].to(logits.device), {}
+            if count := len(own):
+                terms["target"] = self._target_loss(logits[:count], wanted[:count], classes)
             if len(retrieved):
                 terms["auxiliary"] = self._auxiliary_loss(
-                    logits[len(own) :], labels[retrieved], shares
+                    logits[count:], wanted[count:].argmax(1), shares[classes]
                 )
             self.trainer.step(torch.stack(list(terms.values())).sum(), terms, step / steps)
 
-    def _logits(self, pictures: Sequence[Picture], random: np.random.Generator) -> Tensor:
+    def _logits(
+        self, pictures: Sequence[Picture], wanted: Tensor, random: np.random.Generator
+    ) -> tuple[Tensor, Tensor]:
+        """Logits [B, K] of the classes [K] in play: the `wanted` [B, C] and their rivals."""
         hidden = self.features.hidden(pictures, random if self.settings.augment else None)
         if self.clip.depth:
             hidden = drop_patches(hidden, self.settings.token_share, random)
         with self.clip.compute.autocast():
-            embeddings = self.clip.tail(hidden)
-        return self.clip.scale * embeddings @ self.text().T
+            embeddings = self.clip.scale * self.clip.tail(hidden)
+        rivals = (embeddings.detach().cpu() @ self.start.T).softmax(1)
+        # However many rivals there are, they weigh less in all than one image's label.
+        classes = classes_in_play(wanted + rivals / (len(rivals) + 1), per_image=2)
+        return embeddings @ self.text(classes).T, classes
 
-    def _target_loss(self, logits: Tensor, rows: Tensor) -> Tensor:
+    def _target_loss(self, logits: Tensor, beliefs: Tensor, classes: Tensor) -> Tensor:
         """Self-training on the refined labels, with information maximisation.
 
         The prior is added to the logits here, so the model itself need not learn it.
         """
-        prior, beliefs = (
-            t.to(logits.device) for t in (self.target.prior, self.target.beliefs[rows])
-        )
-        logits = logits + (prior + 0.01 / len(prior)).log()
+        prior = F.normalize(self.target.prior[classes], p=1, dim=0).to(logits.device)
+        logits = logits + self.bias[classes] + (prior + 0.01 / len(prior)).log()
         information = INFORMATION_WEIGHT * information_maximisation(logits, prior)
         return self.settings.target_weight * (F.cross_entropy(logits, beliefs) + information)
 
     def _auxiliary_loss(self, logits: Tensor, labels: Tensor, shares: Tensor) -> Tensor:
         """GCE. Adding the set's log `shares` keeps it from pushing down classes that it lacks."""
         logits = logits + (shares.to(logits.device) + TINY).log()
-        return generalised_cross_entropy(logits, labels.to(logits.device), self.settings.gce_q)
+        return generalised_cross_entropy(logits, labels, self.settings.gce_q)
 
     def _starting_head(self) -> tuple[Tensor, Tensor, Tensor]:
         """Class vectors and biases that suit the target, if it has a say; and its plain logits."""

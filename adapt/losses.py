@@ -5,6 +5,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 TINY = 1e-8
+MIN_CLASSES_IN_PLAY = 128
+
+
+def classes_in_play(probabilities: Tensor, per_image: int) -> Tensor:
+    """The classes [K] that a batch gives the most probability to, in their own order.
+
+    A batch concerns few of many classes. Leaving out the rest keeps a step's cost flat in C.
+    """
+    count = max(MIN_CLASSES_IN_PLAY, per_image * len(probabilities))
+    ranked = probabilities.detach().sum(0).argsort(descending=True, stable=True)
+    return ranked[:count].sort().values
 
 
 def generalised_cross_entropy(logits: Tensor, labels: Tensor, q: float) -> Tensor:
@@ -30,11 +41,21 @@ def information_maximisation(logits: Tensor, prior: Tensor) -> Tensor:
 
 
 def mutual_information(first: Tensor, second: Tensor) -> Tensor:
-    """MI of the symmetrised C × C joint of two sets of probabilities (Ji et al. 2019)."""
+    """MI of the symmetrised C × C joint of two sets of probabilities (Ji et al. 2019).
+
+    Past four classes an image, those that are not in play count as one class.
+    """
+    if len(kept := classes_in_play(first + second, per_image=4)) < first.shape[1]:
+        first, second = (_pool_others(one, kept) for one in (first, second))
     joint = first.T @ second / len(first)
     joint = (joint + joint.T) / 2
     marginal = (joint.sum(1) + TINY).log()
     return (joint * ((joint + TINY).log() - marginal[:, None] - marginal[None, :])).sum()
+
+
+def _pool_others(probabilities: Tensor, kept: Tensor) -> Tensor:
+    others = probabilities.index_fill(1, kept, 0).sum(1, keepdim=True)
+    return torch.cat([probabilities[:, kept], others], 1)
 
 
 def denoise(

@@ -37,14 +37,15 @@ class TextClassifier(nn.Module):
         with torch.no_grad(), clip.compute.autocast():
             self.hidden = None if words else clip.text_trunk(self.tokens)
         with torch.no_grad():
-            self.offset = start.to(initial.device) - self._embed()
+            self.offset = start.to(initial.device) - self._embed(torch.arange(len(start)))
 
-    def forward(self) -> Tensor:
-        """The class vectors [C, D]."""
-        return self.offset + self._embed()
+    def forward(self, classes: Tensor | None = None) -> Tensor:
+        """The vectors [K, D] of `classes` [K], or of all of them."""
+        classes = torch.arange(len(self.tokens)) if classes is None else classes
+        return self.offset[classes] + self._embed(classes)
 
-    def _embed(self) -> Tensor:
-        passes = torch.arange(len(self.tokens)).split(CLASSES_PER_PASS)
+    def _embed(self, classes: Tensor) -> Tensor:
+        passes = classes.split(CLASSES_PER_PASS)
         if len(passes) == 1:
             return self._embed_rows(passes[0])
         # Recomputing each pass for its gradient keeps memory flat in the number of classes.

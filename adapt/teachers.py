@@ -118,13 +118,14 @@ def credibility(logits: Tensor, neighbours: Tensor) -> float:
 def looks_reordered(source: Tensor, clip: Tensor) -> bool:
     """Whether the two hardly agree, yet mostly would if the source's outputs were permuted."""
     classes = clip.shape[1]
+    if len(clip) < 5 * classes or agreement(source, clip) >= NO_SUPPORT:
+        return False
     pairs = torch.bincount(source.argmax(1) * classes + clip.argmax(1), minlength=classes**2)
     table = pairs.view(classes, classes).numpy()
     matched = table[linear_sum_assignment(table, maximize=True)]
     # Leave out what any pairing would match: one image a class, and the largest class.
     matched_share = (matched.sum() - matched.max()) / max(1, len(clip) - matched.max())
-    is_large = len(clip) >= 5 * classes
-    return is_large and agreement(source, clip) < NO_SUPPORT and matched_share > FULL_SUPPORT
+    return matched_share > FULL_SUPPORT
 
 
 def _above_chance(hits: Tensor, classes: int) -> float:

@@ -51,6 +51,30 @@ def test_mutual_information_is_symmetric_and_bounded(seed, images, classes):
     assert -1e-5 <= value <= log(classes) + 1e-5
 
 
+def test_the_classes_in_play_are_the_likeliest_in_their_own_order(monkeypatch):
+    monkeypatch.setattr(losses, "MIN_CLASSES_IN_PLAY", 1)
+    batch = torch.tensor([[0.0, 0.3, 0.1, 0.0, 0.6], [0.0, 0.0, 0.1, 0.5, 0.4]])
+    assert losses.classes_in_play(batch, per_image=1).tolist() == [3, 4]
+    assert losses.classes_in_play(batch, per_image=2).tolist() == [1, 2, 3, 4]
+    assert losses.classes_in_play(batch, per_image=9).tolist() == [0, 1, 2, 3, 4]
+
+
+def test_among_many_classes_mutual_information_is_close_to_that_of_the_whole_joint(monkeypatch):
+    random = torch.Generator().manual_seed(0)
+    truth = 12.0 * torch.eye(1000)[torch.randint(1000, (64,), generator=random)]
+    logits = (truth + torch.randn(2, 64, 1000, generator=random)).requires_grad_()
+
+    def measured():
+        value = losses.mutual_information(*logits.softmax(2))
+        return value.item(), torch.autograd.grad(value, logits)[0].flatten()
+
+    pooled = measured()
+    monkeypatch.setattr(losses, "MIN_CLASSES_IN_PLAY", 1000)
+    whole = measured()
+    assert 0.99 * whole[0] < pooled[0] < whole[0]
+    assert torch.cosine_similarity(pooled[1], whole[1], dim=0) > 0.99
+
+
 def test_balance_is_the_papers_term_under_a_uniform_prior_and_zero_at_the_prior():
     probabilities = torch.tensor([[0.9, 0.1], [0.7, 0.3]])
     paper = 0.8 * log(0.8) + 0.2 * log(0.2)

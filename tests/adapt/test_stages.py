@@ -118,6 +118,30 @@ def test_auxiliary_images_alone_teach_clip_their_classes(make_job, data, tmp_pat
     assert sum(picture.file.name.startswith(label) for picture, (label, _) in decided) >= 30
 
 
+def test_among_many_classes_a_step_embeds_only_those_in_play_and_still_teaches(
+    make_job, data, tmp_path, monkeypatch
+):
+    values = {"finetune.target_weight": 0, "finetune.epochs": 30, "finetune.learning_rate": 0.02}
+    job = make_job(values | {"finetune.gce_q": 0, "refine.enabled": False}, source=False)
+    many = Classes.from_labels([*(f"kind {number}" for number in range(297)), *CLASSES.labels])
+    job, asked, real = replace(job, classes=many), [], prompt.TextClassifier.forward
+
+    def forward(self, classes=None):
+        asked.append(classes)
+        return real(self, classes)
+
+    monkeypatch.setattr(prompt.TextClassifier, "forward", forward)
+    labels = [297] * 4 + [298] * 4 + [299] * 4
+    chosen = AuxiliarySet(0.1, list(scan_images(data / "pool3").pictures), labels)
+    write_auxiliary(tmp_path / "auxiliary", chosen, [{"caption": ""}] * 12, many)
+    label_target(job, tmp_path)
+    finetune(job, tmp_path, tmp_path / "auxiliary", tmp_path)
+    assert all(len(step) == 128 and step[-3:].tolist() == [297, 298, 299] for step in asked[:30])
+    model = load_classifier(tmp_path / "clip", job.settings)
+    picked = model.logits(model.embeddings(chosen.pictures))[:, 297:].argmax(1) + 297
+    assert picked.tolist() == labels
+
+
 @pytest.mark.parametrize("images", [1, 2, 17])
 def test_any_number_of_images_works_without_a_source(make_job, tmp_path, images):
     job = make_job(source=False)
