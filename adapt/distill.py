@@ -8,16 +8,16 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..core.clip import load_clip
 from ..core.job import Job
 from ..core.storage import write_json
-from .classifier import Classifier, linear_head
+from .classifier import Classifier
 from .distill_source import source_logits, source_model
 from .labels import HELD_OUT_FILE, Labels, read_labels
 from .losses import denoise, prode_terms
 from .model_store import load_classifier, save_classifier
 from .proxy import Proxy
 from .sparing import spare_absent
+from .starts import zero_shot
 from .student_training import Learner
 
 MAX_PROMPT_STEPS = 8
@@ -31,7 +31,10 @@ def distill(
 ) -> None:
     """Write the student to `out/student`."""
     settings, target = job.settings, read_labels(labels)
-    teacher = load_classifier(finetuned / "clip", settings) if finetuned else _untuned(job, target)
+    if finetuned:
+        teacher = load_classifier(finetuned / "clip", settings)
+    else:
+        teacher = zero_shot(target.outputs(job), target.phrases(job), settings)
     source = source_model(job, target, auxiliary)
     run = _Distillation(job, target, source, Proxy(job, teacher, target.phrases(job)), out)
     run.train()
@@ -103,9 +106,3 @@ class _Distillation:
         if pictures:
             student = self.learner.snapshot()
             self.held_out_logits.copy_(student.logits(student.embeddings(pictures)))
-
-
-def _untuned(job: Job, target: Labels) -> Classifier:
-    clip = load_clip(job.settings)
-    vectors = clip.class_vectors(target.phrases(job), [job.settings.clip.prompt])
-    return Classifier(clip, linear_head(clip.scale * vectors), target.outputs(job))

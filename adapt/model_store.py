@@ -1,4 +1,4 @@
-"""Model folders: making, saving and loading classifiers.
+"""Model folders: saving and loading classifiers.
 
 A folder holds `classifier.json` and safetensors, so loading one runs no code. Torch and the model
 libraries take seconds to import, so each function imports only what it needs.
@@ -6,7 +6,7 @@ libraries take seconds to import, so each function imports only what it needs.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import asdict
 from hashlib import file_digest
 from pathlib import Path
@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
-from ..core.classes import Classes
 from ..core.errors import UserError
 from ..core.settings import Settings
 from ..core.storage import key_of, read_json, write_json
@@ -29,28 +28,6 @@ FORMAT = 1
 RECORD_FILE = "classifier.json"
 HEAD_FILE = "head/linear.safetensors"
 """In a folder of its own, where neither timm nor open_clip can take it for their weights."""
-
-
-def new_student(labels: Sequence[str], settings: Settings) -> Classifier:
-    """The pretrained `student.arch` under a head of zeros."""
-    import torch
-
-    from .classifier import Classifier, linear_head
-    from .model_store_networks import cut_for_training, pretrained_body
-
-    body, preprocess, width = pretrained_body(settings.student.arch, len(labels))
-    backbone = cut_for_training(body, preprocess, settings)
-    return Classifier(backbone, linear_head(torch.zeros(len(labels), width)), labels)
-
-
-def zero_shot(classes: Classes, settings: Settings) -> Classifier:
-    """CLIP as it comes, with each class's phrases set into `clip.prompt`."""
-    from ..core.clip import load_clip
-    from .classifier import Classifier, linear_head
-
-    clip = load_clip(settings)
-    vectors = clip.class_vectors(classes.phrases, [settings.clip.prompt])
-    return Classifier(clip, linear_head(clip.scale * vectors), classes.labels)
 
 
 def save_classifier(classifier: Classifier, folder: Path) -> None:

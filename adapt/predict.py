@@ -22,7 +22,7 @@ from ..core.sources import ImageFile, Images, list_images
 from ..core.storage import read_json
 from .importing import import_source_model
 from .importing_classes import match_outputs
-from .model_store import is_model_folder, load_classifier, zero_shot
+from .model_store import is_model_folder, load_classifier
 from .predictions import Prediction, is_predictions_file, write_predictions
 
 if TYPE_CHECKING:
@@ -79,7 +79,9 @@ def open_model(
     if model == ZERO_SHOT:
         if classes is None:
             raise UserError("Zero-shot CLIP has no classes of its own: give them with --classes.")
-        return zero_shot(classes, settings)
+        from .starts import zero_shot
+
+        return zero_shot(classes.labels, classes.phrases, settings)
     folder = _own_folder(Path(model)) if isinstance(model, str | Path) else None
     if folder is None:
         return load_classifier(import_source_model(model, classes, settings)[0], settings)

@@ -15,8 +15,9 @@ from .classifier import Classifier
 from .comparison import Candidate, Reference, choose, score_candidates
 from .foreign import merge_foreign
 from .labels import HELD_OUT_FILE, Labels, read_labels
-from .model_store import load_classifier, save_classifier, zero_shot
+from .model_store import load_classifier, save_classifier
 from .predictions import Prediction, write_predictions
+from .starts import zero_shot
 
 CHUNK = 4096
 
@@ -87,7 +88,9 @@ def _explain(chosen: str, scores: Mapping[str, float], start: str) -> str:
 
 
 def _load(job: Job, folder: Path | None) -> Classifier:
-    return load_classifier(folder, job.settings) if folder else zero_shot(job.classes, job.settings)
+    if folder:
+        return load_classifier(folder, job.settings)
+    return zero_shot(job.classes.labels, job.classes.phrases, job.settings)
 
 
 def _logits(job: Job, folder: Path | None) -> Tensor:

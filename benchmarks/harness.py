@@ -23,11 +23,11 @@ from domainbridge.adapt.model_store import (
     is_model_folder,
     load_classifier,
     model_fingerprint,
-    zero_shot,
 )
 from domainbridge.adapt.predictions import Prediction, write_predictions
 from domainbridge.adapt.recommend import recommend
 from domainbridge.adapt.source import train_source
+from domainbridge.adapt.starts import zero_shot
 from domainbridge.core.classes import Classes
 from domainbridge.core.job import Job
 from domainbridge.core.scan import Picture, Scan, scan_images
@@ -138,7 +138,7 @@ class Bench:
             if is_model_folder(stage.folder / name)
         }
         models = {name: load_classifier(path, settings) for name, path in folders.items()}
-        models["zero-shot"] = zero_shot(classes, settings)
+        models["zero-shot"] = zero_shot(classes.labels, classes.phrases, settings)
         score = partial(self._score, models, made["recommend"].summary["recommended"])
         figures = (
             score(seen, case.domain, classes if settings.open_set else None) if case.scored else {}

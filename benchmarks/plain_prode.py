@@ -22,7 +22,7 @@ BATCH, CONTEXT = 64, slice(1, 5)
 
 
 def main(domain: Path, steps: int) -> None:
-    names = classes_of(domain).names
+    names = [phrases[0] for phrases in classes_of(domain).phrases]
     device = "cuda" if torch.cuda.is_available() else "cpu"
     clip = (
         open_clip.create_model("ViT-B-32-quickgelu", "openai", device=device)

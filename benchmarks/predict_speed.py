@@ -1,12 +1,11 @@
 """Time `predict` against a batched PyTorch loop, on the same model and files.
 
-    python benchmarks/predict_speed.py IMAGES
+python -m benchmarks.predict_speed IMAGES
 
 The small images are drawn from IMAGES. The photos are some of them enlarged to 4000 × 3000 pixels,
 with grain so that they cost as much to decode as a camera's. Each time includes loading the model.
 """
 
-import argparse
 import platform
 import random
 import tempfile
@@ -20,6 +19,7 @@ from typing import Any
 import numpy as np
 import timm
 import torch
+import typer
 from PIL import Image
 from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
@@ -33,6 +33,8 @@ from domainbridge.core.images import decode
 from domainbridge.core.settings import Settings
 from domainbridge.core.sources import ImageFile, list_images
 from domainbridge.core.storage import write_json
+
+from .measuring import RESULTS
 
 PHOTO_SIZE = (4000, 3000)
 
@@ -86,36 +88,33 @@ def measure(model: Path, images: Path, repeats: int) -> dict[str, Any]:
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("images", type=Path)
-    parser.add_argument("--arch", default=Settings().student.arch)
-    parser.add_argument("--small", type=int, default=256, help="how many small images")
-    parser.add_argument("--photos", type=int, default=96, help="how many photos")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument(
-        "--out", type=Path, default=Path(__file__).parent / "results/predict_speed.json"
-    )
-    given = parser.parse_args()
-    files = list(list_images(given.images))
+def main(
+    folder: Path,
+    arch: str = Settings().student.arch,
+    small: int = 256,
+    photos: int = 96,
+    repeats: int = 3,
+) -> None:
+    """Time so many small images and photos, made from those in FOLDER."""
+    files = list(list_images(folder))
     random.Random(0).shuffle(files)
-    network: Any = timm.create_model(given.arch, pretrained=True)
+    network: Any = timm.create_model(arch, pretrained=True)
     classes = Classes.from_labels([str(number) for number in range(network.num_classes)])
     model, _ = import_source_model(network, classes, Settings())
     results: dict[str, Any] = {
-        "arch": given.arch,
+        "arch": arch,
         "machine": platform.machine(),
         "threads": torch.get_num_threads(),
         "auto_precision": str(Compute.choose(Settings(device="cpu")).dtype),
-        "repeats": given.repeats,
+        "repeats": repeats,
     }
     with tempfile.TemporaryDirectory() as scratch:
-        for name, count in (("small", given.small), ("photos", given.photos)):
+        for name, count in (("small", small), ("photos", photos)):
             images = write_images(files[:count], Path(scratch) / name, name == "photos")
-            results[name] = measure(model, images, given.repeats)
-    write_json(given.out, results)
-    print(given.out.read_text())
+            results[name] = measure(model, images, repeats)
+    write_json(RESULTS / "predict-speed.json", results)
+    print(results)
 
 
 if __name__ == "__main__":
-    main()
+    typer.run(main)

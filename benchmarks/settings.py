@@ -12,8 +12,9 @@ import typer
 from numpy.random import default_rng
 
 from domainbridge.adapt.consensus import Evidence
-from domainbridge.adapt.model_store import load_classifier, zero_shot
+from domainbridge.adapt.model_store import load_classifier
 from domainbridge.adapt.online import StreamAdapter
+from domainbridge.adapt.starts import zero_shot
 from domainbridge.core.classes import read_classes
 from domainbridge.core.features import Features
 from domainbridge.core.scan import Picture
@@ -116,7 +117,7 @@ def test_time(data: Path, values: Set = None) -> None:
             rows = {"stream": predictions(stream, decided)}
             for name, start in (
                 ("source 1", load_classifier(model, settings)),
-                ("zero-shot", zero_shot(adapter.classes, settings)),
+                ("zero-shot", zero_shot(adapter.classes.labels, adapter.classes.phrases, settings)),
             ):
                 rows[name] = predictions(stream, start.decide(start.embeddings(stream)))
             bench.record(task, key, {name: bench.score(one, target) for name, one in rows.items()})

@@ -17,7 +17,8 @@ from torch import nn
 from domainbridge.adapt import architectures
 from domainbridge.adapt.importing import import_source_model
 from domainbridge.adapt.importing_classes import match_outputs
-from domainbridge.adapt.model_store import load_classifier, new_student, save_classifier
+from domainbridge.adapt.model_store import load_classifier, save_classifier
+from domainbridge.adapt.starts import blank_student
 from domainbridge.core.classes import UNKNOWN, Classes
 from domainbridge.core.errors import UserError
 from domainbridge.core.images import Preprocess
@@ -159,7 +160,7 @@ def test_a_timm_module_needs_its_caller_only_if_altered(tmp_path, altered, kind)
 
 def test_our_own_folder_is_reordered_and_then_found_without_torch(tiny, tmp_path):
     settings = resolve_settings(tiny, SMALL)
-    model = new_student(["deep_blue", "green", "red", UNKNOWN, UNKNOWN], settings)
+    model = blank_student(["deep_blue", "green", "red", UNKNOWN, UNKNOWN], settings)
     nn.init.normal_(model.head.weight)
     save_classifier(model, tmp_path / "source")
     check(tmp_path / "source", model(PIXELS)[:, [2, 1, 0]], tmp_path)

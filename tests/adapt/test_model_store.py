@@ -11,11 +11,10 @@ from domainbridge.adapt.classifier import linear_head
 from domainbridge.adapt.model_store import (
     load_classifier,
     model_fingerprint,
-    new_student,
     save_classifier,
-    zero_shot,
 )
-from domainbridge.core.classes import UNKNOWN, Classes
+from domainbridge.adapt.starts import blank_student, zero_shot
+from domainbridge.core.classes import UNKNOWN
 from domainbridge.core.errors import UserError
 from domainbridge.core.scan import scan_images
 from domainbridge.core.settings import resolve_settings
@@ -36,7 +35,7 @@ def crops_of(classifier, pictures):
 def trained(settings):
     """A student whose tail has moved, and whose head has gained an output."""
     torch.manual_seed(0)
-    student = new_student(LABELS, settings)
+    student = blank_student(LABELS, settings)
     assert not student.head.weight.any()
     for parameter in student.backbone.tail_parameters():
         parameter.data += 0.01 * torch.randn_like(parameter)
@@ -68,14 +67,14 @@ def test_streamed_embeddings_equal_stored_ones_bit_for_bit(tiny, tmp_path, pictu
 
 
 def test_training_cuts_at_the_students_depth(tiny, tmp_path):
-    save_classifier(new_student(LABELS, resolve_settings(tiny)), tmp_path)
+    save_classifier(blank_student(LABELS, resolve_settings(tiny)), tmp_path)
     for depth, cut in [(0, 0), (2, 2), ("all", None), (99, 0)]:
         settings = resolve_settings(tiny, {"student.depth": depth})
         assert load_classifier(tmp_path, settings, training=True).backbone.depth == cut
 
 
 def test_zero_shot_and_merged_clips_load_without_the_callers_settings(tiny, tmp_path, pictures):
-    start = zero_shot(Classes.from_labels(LABELS), resolve_settings(tiny))
+    start = zero_shot(LABELS, [[label] for label in LABELS], resolve_settings(tiny))
     assert start.head.weight.norm(dim=1).tolist() == pytest.approx([100] * 3, rel=1e-4)
     shutil.copytree(tiny["clip.model"].removeprefix("local-dir:"), tmp_path / "merged")
     for name in ("start", "merged"):
@@ -103,7 +102,7 @@ def test_the_fingerprint_follows_content_and_needs_no_torch(tiny, tmp_path):
 
 def test_damaged_and_newer_folders_are_refused(tiny, tmp_path):
     settings = resolve_settings(tiny)
-    save_classifier(new_student(LABELS, settings), tmp_path)
+    save_classifier(blank_student(LABELS, settings), tmp_path)
     (tmp_path / "model.safetensors").write_bytes(b"cut short")
     with pytest.raises(UserError, match=r"model\.safetensors is missing or damaged"):
         load_classifier(tmp_path, settings)

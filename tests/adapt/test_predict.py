@@ -9,9 +9,10 @@ import torch
 
 from domainbridge.adapt.classifier import linear_head
 from domainbridge.adapt.export import export_onnx
-from domainbridge.adapt.model_store import load_classifier, new_student, save_classifier, zero_shot
+from domainbridge.adapt.model_store import load_classifier, save_classifier
 from domainbridge.adapt.predict import open_model, predict
 from domainbridge.adapt.predictions import read_predictions
+from domainbridge.adapt.starts import blank_student, zero_shot
 from domainbridge.core.classes import UNKNOWN, Classes
 from domainbridge.core.errors import UserError
 from domainbridge.core.images import Preprocess
@@ -30,7 +31,7 @@ def settings(tiny):
 def run(tmp_path_factory, settings, paint):
     """A run's folder, with a student that tells the colours apart and two `unknown` outputs."""
     run = tmp_path_factory.mktemp("run")
-    student = new_student(CLASSES.labels, settings)
+    student = blank_student(CLASSES.labels, settings)
     pictures = scan_images(paint(run / "images")).pictures
     names = [picture.file.name.split("/")[0] for picture in pictures]
     wanted = 5.0 * torch.tensor([[name == one for one in CLASSES.labels] for name in names])
@@ -38,7 +39,7 @@ def run(tmp_path_factory, settings, paint):
     student.head = linear_head(torch.cat([weight, 0 * weight[:2]]))
     student.labels = (*CLASSES.labels, UNKNOWN, UNKNOWN)
     save_classifier(student, run / "student")
-    save_classifier(zero_shot(CLASSES, settings), run / "start")
+    save_classifier(zero_shot(CLASSES.labels, CLASSES.phrases, settings), run / "start")
     (run / "run.json").write_text(json.dumps({"recommended": "student"}))
     return run
 
