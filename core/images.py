@@ -1,8 +1,10 @@
 """Decode image bytes to what a person sees, and prepare that for a model."""
 
 import io
+import threading
 import warnings
-from contextlib import suppress
+from collections.abc import Generator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -22,17 +24,33 @@ DECODE_SIDE = 448
 """Large JPEGs are decoded at a reduced size, never below this many pixels a side."""
 
 
+class _Budget:
+    """Makes threads wait until what they hold together is within `limit`."""
+
+    def __init__(self, limit: int) -> None:
+        self._free, self._changed = limit, threading.Condition()
+
+    @contextmanager
+    def holding(self, amount: int) -> Generator[None]:
+        with self._changed:
+            self._changed.wait_for(lambda: amount <= self._free)
+            self._free -= amount
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._free += amount
+                self._changed.notify_all()
+
+
+_DECODING = _Budget(MAX_PIXELS)
+"""Decoding takes up to 16 bytes a pixel, so large images take turns, however many cores."""
+
+
 def decode(data: bytes, min_side: int = DECODE_SIDE) -> Image.Image:
     """An upright 8-bit RGB image, with transparency laid over white."""
     try:
-        image = Image.open(io.BytesIO(data), formats=FORMATS)
-        if image.width * image.height > MAX_PIXELS:
-            raise Image.DecompressionBombError
-        image.draft("RGB", (min_side, min_side))
-        image.load()
-        with suppress(Exception):  # Broken EXIF is no reason to lose the picture.
-            ImageOps.exif_transpose(image, in_place=True)
-        return to_rgb(image)
+        return _load(Image.open(io.BytesIO(data), formats=FORMATS), min_side)
     except Image.UnidentifiedImageError as error:
         raise UnreadableImage("not an image" if data else "empty file") from error
     except Image.DecompressionBombError as error:
@@ -41,6 +59,19 @@ def decode(data: bytes, min_side: int = DECODE_SIDE) -> Image.Image:
         raise
     except Exception as error:  # Each decoder fails in its own way.
         raise UnreadableImage(" ".join(str(error).split()) or "damaged") from error
+
+
+def _load(image: Image.Image, min_side: int) -> Image.Image:
+    pixels = image.width * image.height
+    if pixels > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    image.draft("RGB", (min_side, min_side))
+    # A progressive JPEG is held at its full size, however small it comes out.
+    with _DECODING.holding(pixels if image.info.get("progressive") else image.width * image.height):
+        image.load()
+        with suppress(Exception):  # Broken EXIF is no reason to lose the picture.
+            ImageOps.exif_transpose(image, in_place=True)
+        return to_rgb(image)
 
 
 def holds_image(path: Path) -> bool:
@@ -54,24 +85,26 @@ def to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):
         image = _to_8_bits(image)
     if image.has_transparency_data:
-        image = _flatten(image.convert("RGBA"))
+        image = _flatten(image if image.mode == "RGBA" else image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:
     """A TIFF of 32-bit numbers does not say what white is: take the first usual level that fits."""
-    levels, white = np.nan_to_num(np.asarray(image, np.float32), posinf=0), 65535
+    levels, white = np.nan_to_num(np.array(image, np.float32), copy=False, posinf=0), 65535
     if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
         peak = float(levels.max())
         white = next((usual for usual in (1, 255, 65535) if peak < 1.5 * usual), peak)
-    return Image.fromarray((levels * (255 / white)).round().clip(0, 255).astype(np.uint8))
+    levels *= 255 / white
+    return Image.fromarray(levels.round(out=levels).clip(0, 255, out=levels).astype(np.uint8))
 
 
 def _flatten(image: Image.Image) -> Image.Image:
     """Over white, or over black for white art, which would vanish."""
     flat = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
-    if np.asarray(flat).min() < 240 or not image.getchannel("A").getbbox():
+    if np.min(flat.getextrema()) < 240 or not image.getchannel("A").getbbox():
         return flat
+    del flat
     return Image.alpha_composite(Image.new("RGBA", image.size, "black"), image)
 
 

@@ -104,7 +104,7 @@ def _inspect(file: ImageFile) -> tuple[str | None, str | None]:
     """The file's digest, or else the reason to skip it."""
     try:
         data = file.read()
-        decode(data, min_side=1)
+        decode(data)  # As the models will: a smaller size could be had from a sound thumbnail.
     except (UnreadableImage, OSError) as error:
         return None, reason_to_skip(error)
     return digest(data), None
@@ -119,7 +119,7 @@ def _stamp(file: ImageFile) -> tuple[str, str]:
     place = key_of(str(file.path.absolute()), file.offset)
     try:
         stat = file.path.stat()
-    except OSError:
+    except (OSError, ValueError):
         return place, ""
     return place, f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} {stat.st_ino}"
 

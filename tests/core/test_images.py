@@ -1,12 +1,16 @@
 import io
 import struct
+import threading
+import time
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from PIL import Image
 from torchvision import transforms
 
+from domainbridge.core import images
 from domainbridge.core.errors import UnreadableImage
 from domainbridge.core.images import Preprocess, decode
 
@@ -111,6 +115,25 @@ def test_a_truncated_file_is_unreadable(form):
     data = saved(Image.effect_noise((64, 64), 60).convert("RGB"), form)
     with pytest.raises(UnreadableImage):
         decode(data[: len(data) * 2 // 3])
+
+
+def test_images_are_decoded_together_only_as_far_as_they_fit(monkeypatch):
+    """Room for two: four threads must meet in pairs, and never be more."""
+    pair, inside, crowds = threading.Barrier(2, timeout=60), set(), []
+
+    def last_step(image):
+        inside.add(id(image))
+        pair.wait()
+        time.sleep(0.02)
+        crowds.append(len(inside))
+        pair.wait()
+        inside.remove(id(image))
+
+    monkeypatch.setattr(images, "_DECODING", images._Budget(2 * PICTURE.width * PICTURE.height))
+    monkeypatch.setattr(images, "to_rgb", last_step)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(decode, [saved(PICTURE, "PNG")] * 4))
+    assert crowds == [2] * 4
 
 
 def png_claiming(side):

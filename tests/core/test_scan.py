@@ -5,8 +5,9 @@ import pytest
 from PIL import Image
 
 from domainbridge.core.errors import UserError
-from domainbridge.core.scan import scan_images
-from domainbridge.core.sources import ImageFile
+from domainbridge.core.images import decode
+from domainbridge.core.scan import scan_files, scan_images
+from domainbridge.core.sources import ImageFile, list_images
 
 
 def test_names_and_copies_change_neither_order_nor_fingerprint(tmp_path, paint):
@@ -33,6 +34,15 @@ def test_a_replaced_file_is_noticed_though_its_size_and_date_are_kept(tmp_path):
     assert scan_images(tmp_path).fingerprint != before.fingerprint
     with pytest.raises(UserError, match="changed during the run"):
         before.pictures[0].read()
+
+
+def test_a_damaged_photo_with_a_sound_thumbnail_is_skipped(tmp_path):
+    path, options = tmp_path / "a.heic", {"enc_params": {"preset": "ultrafast"}}
+    Image.linear_gradient("L").convert("RGB").save(path, thumbnails=[64], **options)
+    before, mark, after = path.read_bytes().partition(b"mdat")
+    path.write_bytes(before + mark + b"\xff" * 8 + after[8:])
+    assert decode(path.read_bytes(), 64).size == (64, 64)
+    assert list(scan_files(list_images(tmp_path)).skipped) == ["a.heic"]
 
 
 def test_a_damaged_memory_is_started_afresh(tmp_path, paint, fresh_home):
