@@ -14,7 +14,7 @@ from ..core.errors import UserError
 from ..core.labelled import read_labelled
 from ..core.storage import read_json
 from .evaluate_results import Comparison, Evaluation, OpenSet
-from .predictions import read_predictions
+from .predictions import read_answers
 
 
 def evaluate(
@@ -30,7 +30,7 @@ def evaluate(
     the run's, or else the labels that it ever gives. `source` is the same model's predictions and
     the labels on its source domain, for the harmonic mean of the two accuracies.
     """
-    said = _read(predictions)
+    said = read_answers(predictions)
     known = {*said.values(), *(classes.labels if classes else _classes_beside(predictions))}
     truth = {file.name: label for file, label in read_labelled(labelled, known)}
     links = _match(truth, said, labelled, predictions)
@@ -41,11 +41,12 @@ def evaluate(
     result = Evaluation(
         **scores,
         open_set=_open_set(scores["per_class"], foreign),
+        stray_labels=sorted(_outside(scores["per_class"], known)),
         unmatched_labels=[name for name in truth if name not in links],
         unmatched_predictions=sorted(said.keys() - links.values()),
     )
     if against is not None:
-        old = _read(against)
+        old = read_answers(against)
         earlier = {name: old[path] for name, path in _match(truth, old, labelled, against).items()}
         result = replace(result, against=_compare(truth, answers, earlier))
     if source is not None:
@@ -81,10 +82,6 @@ def paired_interval(fixed: int, broken: int, images: int) -> tuple[float, float]
     up, down = (fixed + 1) / (images + 2), (broken + 1) / (images + 2)
     reach = NormalDist().inv_cdf(0.975) * math.sqrt((up + down - (up - down) ** 2) / (images + 2))
     return 100 * max(-1, up - down - reach), 100 * min(1, up - down + reach)
-
-
-def _read(predictions: Path) -> dict[str, str]:
-    return {row.path: row.label for row in read_predictions(predictions)}
 
 
 def _classes_beside(predictions: Path) -> list[str]:
@@ -123,11 +120,14 @@ def _unique_endings(paths: dict[str, tuple[str, ...]], length: int) -> dict[tupl
 
 def _foreign_labels(labels: set[str], known: set[str]) -> set[str]:
     """The labels for which `unknown` is the right answer."""
-    keys = set(map(match_key, known))
-    if UNKNOWN not in keys:
+    if UNKNOWN not in map(match_key, known):
         return set()
-    marked = {label for label in labels if match_key(label) == UNKNOWN}
-    return marked or {label for label in labels if match_key(label) not in keys}
+    return {label for label in labels if match_key(label) == UNKNOWN} or _outside(labels, known)
+
+
+def _outside(labels: Iterable[str], known: set[str]) -> set[str]:
+    keys = set(map(match_key, known))
+    return {label for label in labels if match_key(label) not in keys}
 
 
 def _is_right(label: str, answer: str) -> bool:
@@ -164,12 +164,8 @@ def _compare(truth: dict[str, str], new: dict[str, str], old: dict[str, str]) ->
     if not shared:
         raise UserError("The two predictions files share no labelled image: predict the same ones.")
     seen = Counter((_is_right(truth[n], new[n]), _is_right(truth[n], old[n])) for n in shared)
-    both, fixed, broken, images = (
-        seen[True, True],
-        seen[True, False],
-        seen[False, True],
-        len(shared),
-    )
+    both, fixed, broken = seen[True, True], seen[True, False], seen[False, True]
+    images = len(shared)
     return Comparison(
         images=images,
         accuracy=100 * (both + fixed) / images,

@@ -53,13 +53,17 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Scores over the `images` that have both a label and a prediction."""
+    """Scores over the `images` that have both a label and a prediction.
+
+    `stray_labels` are not among the model's classes, or else its answers: often typing mistakes.
+    """
 
     images: int
     accuracy: float
     mean_class_accuracy: float
     per_class: dict[str, float]
     confusions: list[dict[str, Any]]
+    stray_labels: list[str]
     unmatched_labels: list[str]
     unmatched_predictions: list[str]
     open_set: OpenSet | None = None
@@ -84,6 +88,8 @@ class Evaluation:
             yield f"Harmonic mean of the two domains: {self.harmonic_mean:.1f}%."
 
     def _unmatched(self) -> Iterator[str]:
+        if names := self.stray_labels:
+            yield f"Labels that the model never gives, so check their spelling: {some_of(names)}."
         if names := self.unmatched_labels:
             yield f"Labelled images with no prediction: {len(names):,} ({some_of(names)})."
         if names := self.unmatched_predictions:

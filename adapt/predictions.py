@@ -16,9 +16,6 @@ class Prediction(NamedTuple):
     confidence: float
 
 
-HEADER = ",".join(Prediction._fields)
-
-
 def write_predictions(path: Path, rows: Iterable[Prediction]) -> None:
     """Stream `rows` to a file that replaces `path` once they have all come."""
     write_table(
@@ -28,11 +25,13 @@ def write_predictions(path: Path, rows: Iterable[Prediction]) -> None:
     )
 
 
-def write_table(path: Path, header: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
-    """A CSV file in UTF-8, even if a file's name is not, with no cell that is a formula."""
+def write_table(
+    path: Path, header: Iterable[str], rows: Iterable[Iterable[str]], encoding: str = "utf-8"
+) -> None:
+    """A CSV file that is valid text even if a file's name is not, and holds no formula."""
     with (
         replacing(path) as temporary,
-        temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+        temporary.open("w", encoding=encoding, errors="backslashreplace", newline="") as file,
     ):
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(header)
@@ -40,25 +39,27 @@ def write_table(path: Path, header: Iterable[str], rows: Iterable[Iterable[str]]
 
 
 def read_predictions(path: Path) -> list[Prediction]:
-    """Read our own file, or another model's table of paths and labels, whose confidence is 1."""
+    """Read a file as `write_predictions` left it."""
+    rows = read_list(path)
+    return [Prediction(row["path"], row["label"], float(row["confidence"])) for row in rows]
+
+
+def read_answers(path: Path) -> dict[str, str]:
+    """Each image's label, from a file that a spreadsheet or another model may have written."""
     if not path.is_file():
         raise UserError(f"There is no predictions file {path}: `domainbridge predict` writes one.")
-    rows = read_list(path)
-    if not any(row.get("label") for row in rows):
-        raise UserError(f"{path} holds no predictions: it needs the columns {HEADER}.")
-    return [_prediction(row, path) for row in rows if row.get("label")]
+    answers: dict[str, str] = {}
+    for row in read_list(path):
+        name, label = row["path"], row.get("label")
+        if label and answers.setdefault(name, label) != label:
+            raise UserError(
+                f"{path} gives {name} both {answers[name]!r} and {label!r}: keep one of them."
+            )
+    if not answers:
+        raise UserError(f"{path} holds no predictions: it needs the columns `path` and `label`.")
+    return answers
 
 
 def is_predictions_file(path: Path) -> bool:
     with path.open("rb") as file:
-        return file.readline(100).strip() == HEADER.encode()
-
-
-def _prediction(row: dict[str, str], path: Path) -> Prediction:
-    written = row.get("confidence") or "1"
-    try:
-        return Prediction(row["path"], row["label"], float(written.replace(",", ".")))
-    except ValueError:
-        raise UserError(
-            f"{path} gives {row['path']} the confidence {written!r}: write a number from 0 to 1."
-        ) from None
+        return file.readline(100).strip() == ",".join(Prediction._fields).encode()

@@ -14,7 +14,7 @@ from ..core.images import decode
 from ..core.lists import read_list
 from ..core.sources import ImageFile, list_images, one_or_several
 from ..core.storage import read_json, replacing
-from .predictions import read_predictions, write_table
+from .predictions import read_answers, write_table
 
 MAX_SAMPLE = 5000
 THUMBNAIL_SIDE = 256
@@ -34,7 +34,7 @@ def write_sample(run: Path, n: int, seed: int, out: Path | None = None) -> Path:
     record, sheet = read_json(run / "run.json"), out or run / "sample.csv"
     page = sheet.with_name(f"{sheet.name.removesuffix('.csv')}.html")
     _protect(sheet, page)
-    predicted = {row.path for row in read_predictions(run / "predictions.csv")}
+    predicted = read_answers(run / "predictions.csv")
     images = one_or_several(map(Path, record["images"]))
     files = [file for file in list_images(images) if file.name in predicted]
     random.Random(seed).shuffle(files)
@@ -46,7 +46,8 @@ def write_sample(run: Path, n: int, seed: int, out: Path | None = None) -> Path:
     )
     with replacing(page) as temporary:
         temporary.write_text(html, encoding="utf-8")
-    write_table(sheet, COLUMNS, (_row(at, file) for at, (file, _) in enumerate(drawn, start=1)))
+    rows = (_row(at, file) for at, (file, _) in enumerate(drawn, start=1))
+    write_table(sheet, COLUMNS, rows, "utf-8-sig")  # Without the mark, Excel garbles accents.
     return sheet
 
 
@@ -59,10 +60,15 @@ def _protect(sheet: Path, page: Path) -> None:
     """Only an earlier sheet that is still blank, and its page, may be replaced."""
     title = b"<title>Images to label</title>"
     for path, mark in ((sheet, ",".join(COLUMNS).encode()), (page, title)):
-        if path.exists() and not (path.is_file() and mark in path.read_bytes()[:200]):
+        if path.exists() and not (path.is_file() and mark in _beginning(path)):
             raise UserError(f"{path} exists, and is not a blank sheet's: choose another --out.")
     if sheet.exists() and any(row.get("label") for row in read_list(sheet)):
         raise UserError(f"{sheet} already holds labels: move it, or choose another --out.")
+
+
+def _beginning(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(200)
 
 
 def _with_thumbnails(files: list[ImageFile]) -> Iterator[tuple[ImageFile, str]]:

@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .errors import UserError
-from .storage import read_text
+from .text import find_header, read_rows, read_text
 
 MAX_CLASSES = 5000
 HEADINGS = ("class", "classes", "class name", "class names")
+TABLE_HEADINGS = {"name": ("class name", "name", "class", "classes", "label", "category")}
+"""Only a table is sure enough to have a header for words that could also be classes."""
 UNKNOWN = "unknown"
 """The label of an open-set model's extra outputs, of which there may be several."""
 
@@ -73,9 +75,10 @@ class Classes:
         """Read `label`, `label: description` or `label: synonym | synonym` entries."""
         labels, phrases = [], []
         for entry in filter(str.strip, entries):
-            label, described, *_ = *re.split(r":(?:\s|$)", entry, maxsplit=1), ""
+            label, *described = re.split(r":(?:\s|$)", entry, maxsplit=1)
+            synonyms = map(plain, "".join(described).split("|"))
             labels.append(label.strip())
-            phrases.append(tuple(filter(None, map(plain, described.split("|")))) or (plain(label),))
+            phrases.append(tuple(filter(None, synonyms)) or (plain(label),))
         return cls(tuple(labels), tuple(phrases))
 
 
@@ -94,21 +97,57 @@ def read_classes(given: str | Path | Sequence[str]) -> Classes:
 
 
 def _entries(path: Path) -> list[str]:
-    """A class file's lines, without comments, a heading or what a spreadsheet adds."""
-    text = read_text(path)
-    if re.match(r'\s*[\[{]\s*"', text):
-        raise UserError(f"{path} is JSON: write one class name on each line instead.")
-    lines = [line.strip().rstrip(",; \t") for line in text.splitlines()]
-    lines = [line for line in lines if line and not line.startswith("# ")]
-    if len(lines) == 1:
-        return _cells(lines[0])
-    names = [",".join(_cells(line)) if re.fullmatch('".*"', line) else line for line in lines]
-    return names[1:] if names and match_key(names[0]) in HEADINGS else names
+    """A class file's entries, without comments, a heading or what a spreadsheet adds."""
+    text = read_text(path, "class file")
+    if re.match(r"""\s*[\[{]\s*["']""", text) or path.suffix.lower() in (".yaml", ".yml"):
+        raise UserError(f"{path} is JSON or YAML: write one class name on each line instead.")
+    lines = ["" if re.match(r"\s*# |[\s,;]*$", line) else line for line in text.split("\n")]
+    if len(filled := list(filter(None, lines))) <= 1:
+        return _cells("".join(filled).rstrip("; \t"))
+    is_table = path.suffix.lower() in (".csv", ".tsv")
+    names = _column(lines, path) if is_table else list(map(_bare, filled))
+    names = names[1:] if names and match_key(names[0]) in HEADINGS else names
+    _refuse_ambiguous(names, path)
+    return names
+
+
+def _column(lines: list[str], path: Path) -> list[str]:
+    """A table's names: under a heading in its first row, or else in its only column."""
+    top = next(number for number, line in enumerate(lines, start=1) if line)
+    layout = find_header(lines[:top], TABLE_HEADINGS, ["name"])
+    if layout:
+        at, rows = layout.columns["name"], read_rows((f"{one}\n" for one in lines), layout, path)
+        return [row[at] for row in rows if at < len(row)]
+    if any(re.search(r"[,;\t]", re.sub('".*"', "", line.rstrip(",; \t"))) for line in lines):
+        raise UserError(f"{path} has several columns: head the names `class`, in the first row.")
+    return list(map(_bare, filter(None, lines)))
+
+
+def _bare(line: str) -> str:
+    """A line without a bullet, quotes or empty cells."""
+    line = re.sub(r"^[-*•]\s", "", line.strip()).rstrip(",; \t")
+    return ",".join(_cells(line)) if re.fullmatch('".*"', line) else line
+
+
+def _refuse_ambiguous(names: list[str], path: Path) -> None:
+    """A title or a numbering would otherwise become classes, or part of each prompt."""
+    if late := next((name for name in names if match_key(name) in HEADINGS), None):
+        raise UserError(
+            f"{path} has the heading {late!r} below other lines: remove those, or write "
+            f"`{late}:` if it is a class."
+        )
+    found = (re.match(r"(\d+)[.),;\s]+[^\W\d]", name) for name in names)
+    numbers = [int(one[1]) if one else None for one in found]
+    if len(names) > 1 and any(numbers == [*range(at, at + len(names))] for at in (0, 1)):
+        raise UserError(
+            f"The lines of {path} are numbered ({names[0]!r}): remove the numbers or, if they are "
+            "part of the names, join them on with `_`."
+        )
 
 
 def _cells(line: str) -> list[str]:
     """The names between commas. Quotes keep a comma inside a name."""
     try:
-        return next(csv.reader([line], skipinitialspace=True))
+        return next(csv.reader([line], skipinitialspace=True), [])
     except csv.Error as error:
         raise UserError(f"The class names cannot be read ({error}): give one a line.") from error

@@ -3,14 +3,15 @@
 import os
 import stat
 import tarfile
+import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import chain, permutations
+from itertools import chain, islice, permutations
 from pathlib import Path
 
 from .errors import UserError
 from .images import holds_image
-from .lists import IMAGE_SUFFIXES, read_list
+from .lists import IMAGE_SUFFIXES, Row, read_list
 
 RUN_STATE = ".domainbridge"
 """The hidden folder that marks a run's output folder."""
@@ -18,6 +19,8 @@ RUN_OUTPUTS = ("auxiliary", "set-aside")
 """The folders in it that hold images."""
 ARCHIVE_SUFFIXES = (".zip", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar")
 MAX_FILE_BYTES = 10**9
+LISTED_FIRST = 1000
+"""A list is refused when none of this many images at its top exists."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,10 @@ class ImageFile:
     size: int = -1
 
     def read(self) -> bytes:
-        status = self.path.stat()
+        try:
+            status = self.path.stat()
+        except ValueError as error:  # A listed name can hold a NUL, or letters the locale lacks.
+            raise OSError("not a possible file name on this system") from error
         if not stat.S_ISREG(status.st_mode):
             raise OSError("not a file")
         if (status.st_size if self.size < 0 else self.size) > MAX_FILE_BYTES:
@@ -56,22 +62,37 @@ def list_images(source: Images) -> Iterator[ImageFile]:
     if isinstance(source, tuple):
         yield from _list_several(source)
     elif source.is_dir():
-        for path in walk(source):
-            name = path.relative_to(source).as_posix()
-            if path.suffix.lower() == ".tar":
-                yield from _shard_images(path, prefix=f"{name}/")
-            elif is_image_name(name) or (path.is_file() and holds_image(path)):
-                yield ImageFile(name, path)
+        yield from _list_folder(source)
     elif not source.exists():
         raise UserError(f"{source} does not exist: give a folder, a list file or a .tar shard.")
     elif source.suffix.lower() in ARCHIVE_SUFFIXES:
         raise UserError(f"{source} is a compressed archive: unpack it and give the folder.")
     elif is_list_file(source):
-        yield from (listed_file(row, source) for row in read_list(source))
-    elif source.suffix.lower() != ".tar":
-        yield ImageFile(source.name, source)
-    else:
+        yield from _list_listed(source)
+    elif source.suffix.lower() == ".tar":
         yield from _shard_images(source, prefix="")
+    else:
+        yield ImageFile(source.name, source)
+
+
+def _list_folder(folder: Path) -> Iterator[ImageFile]:
+    for path in walk(folder):
+        name = path.relative_to(folder).as_posix()
+        if path.suffix.lower() == ".tar":
+            yield from _shard_images(path, prefix=f"{name}/")
+        elif is_image_name(name) or (path.is_file() and holds_image(path)):
+            yield ImageFile(name, path)
+
+
+def _list_listed(listing: Path) -> Iterator[ImageFile]:
+    files = (listed_file(row, listing) for row in read_list(listing))
+    first = list(islice(files, LISTED_FIRST))
+    if first and not any(os.path.lexists(file.path) for file in first):
+        raise UserError(
+            f"None of the first {len(first):,} images in {listing} exists "
+            f"({first[0].name!r:.200}): a relative path starts from the list's own folder."
+        )
+    return chain(first, files)
 
 
 def _list_several(sources: tuple[Path, ...]) -> Iterator[ImageFile]:
@@ -92,10 +113,18 @@ def is_list_file(source: Path) -> bool:
     return source.is_file() and source.suffix.lower() not in others
 
 
-def listed_file(row: dict[str, str], listing: Path) -> ImageFile:
+def listed_file(row: Row, listing: Path) -> ImageFile:
     """The image in a row of `read_list`. A relative path starts from the list's folder."""
     name = row["path"].replace("\\", "/")
-    return ImageFile(name, listing.parent / (row.get("location") or name))
+    return ImageFile(name, _on_disk(listing.parent, row.get("location") or name))
+
+
+def _on_disk(folder: Path, name: str) -> Path:
+    """macOS stores an accent apart from its letter, and keyboards type the two as one."""
+    if name.isascii():
+        return folder / name
+    spellings = (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
+    return next(filter(os.path.lexists, (folder / one for one in spellings)), folder / name)
 
 
 def is_image_name(name: str) -> bool:

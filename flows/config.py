@@ -1,7 +1,9 @@
 """`domainbridge.toml`: the pool, and the domains to keep current."""
 
 import os
+import re
 import tomllib
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -14,10 +16,11 @@ from ..core.errors import UserError
 from ..core.settings import Settings, flatten, resolve_settings
 from ..core.settings.base import Section
 from ..core.sources import one_or_several
-from ..core.storage import read_text
+from ..core.text import read_text
 from .request import Request, pool_address
 
 ALL = "all"
+BACKSLASHES = "between double quotes, write a path with / and not with a backslash."
 
 
 def _known_zone(name: str) -> str:
@@ -30,7 +33,7 @@ TimeZone = Annotated[str, AfterValidator(_known_zone)]
 
 
 class Pool(Section):
-    source: str
+    source: str = Field(min_length=1)
 
 
 class Domain(Section):
@@ -61,8 +64,8 @@ class Config:
         self.path = Path(os.path.abspath(path))  # noqa: PTH100 (a link's folder is the one meant)
         self.contents = _parse(self.path)
         self.domains = self.contents.domains
-        source = self.contents.pool and self.contents.pool.source
-        self.pool = pool_address(source, self.path.parent) if source else None
+        pool = self.contents.pool
+        self.pool = pool_address(self._slashed(pool.source), self.path.parent) if pool else None
         self._check()
 
     def names(self, domain: str) -> list[str]:
@@ -95,8 +98,13 @@ class Config:
         return list(map(self.locate, [given] if isinstance(given, str) else given))
 
     def locate(self, path: str) -> Path:
+        return (self.path.parent / Path(self._slashed(path)).expanduser()).resolve()
+
+    def _slashed(self, path: str) -> str:
         """Backslashes separate folders, whichever system the file was written on."""
-        return (self.path.parent / Path(path.replace("\\", "/")).expanduser()).resolve()
+        if re.search(r"[\x00-\x1f]", path):
+            raise UserError(f"{self.path}: {path!r} holds a control character: {BACKSLASHES}")
+        return path.replace("\\", "/")
 
     def _check(self) -> None:
         if ALL in self.domains:
@@ -109,7 +117,11 @@ class Config:
                 )
             if domain.scheduled_flow == "build-aux" and not self.pool:
                 raise UserError(f"{self.path}: {name} schedules build-aux: add a [pool] for it.")
-            self.settings(name, {})
+            self.images(name)
+            try:
+                self.settings(name, {})
+            except UserError as error:
+                raise UserError(f"{self.path}, domain {name}: {error}") from None
 
     def _classes(self, domain: Domain) -> Classes | None:
         given = domain.classes
@@ -132,12 +144,22 @@ class Config:
 def _parse(path: Path) -> Contents:
     if not path.is_file():
         raise UserError(f"There is no config file {path}: write one, or name it with --config.")
+    text = read_text(path, "config file")
     try:
-        return Contents.model_validate(tomllib.loads(read_text(path)))
+        return Contents.model_validate(tomllib.loads(text))
     except tomllib.TOMLDecodeError as error:
-        raise UserError(f"{path} is not valid TOML: {error}.") from None
+        raise UserError(f"{path} is not valid TOML: {error}{_culprit(text, error)}") from None
     except ValidationError as error:
         # A misspelt key is also a missing one, and the misspelling says more.
         problem = min(error.errors(), key=lambda one: one["type"] != "extra_forbidden")
         cause = "unknown key" if problem["type"] == "extra_forbidden" else problem["msg"]
         raise UserError(f"{path}: {'.'.join(map(str, problem['loc']))}: {cause}.") from None
+
+
+def _culprit(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """What the error points at, if an editor does not show it for what it is."""
+    place = re.search(r"at line (\d+), column (\d+)", str(error))
+    line = text.split("\n")[int(place[1]) - 1] if place else ""
+    if place and not (letter := line[int(place[2]) - 1 :][:1]).isascii():
+        return f": replace the {unicodedata.name(letter, 'character').lower()} there."
+    return f": {BACKSLASHES}" if "\\" in line else "."

@@ -57,8 +57,9 @@ class Request:
         return sum(len(part.files) for part in open_pool(self.pool).parts)
 
     def check(self) -> None:
-        for step in {self.redo, self.until} - {None, *STEPS}:
-            raise UserError(f"There is no stage {step!r}: choose from {', '.join(STEPS)}.")
+        for step in (self.redo, self.until):
+            if step not in (None, *STEPS):
+                raise UserError(f"There is no stage {step!r}: choose from {', '.join(STEPS)}.")
         if self.settings.open_set and not self.settings.refine.enabled:
             raise UserError("--open-set needs label refinement: set refine.enabled=true.")
         if next(list_images(self.images), None) is None:
@@ -76,6 +77,6 @@ def pool_address(pool: str | PathLike[str], base: Path = Path()) -> str:
     """A URL without credentials, or an absolute path: it means the same to every process."""
     from ..index.files import locate
 
-    return (
-        locate(str(pool)) if "://" in str(pool) else str((base / Path(pool).expanduser()).resolve())
-    )
+    if "://" in str(pool):
+        return locate(str(pool))
+    return str((base / Path(pool).expanduser()).resolve())

@@ -143,8 +143,17 @@ def _table(part: Part) -> Iterator[Batch]:
         if urls:
             yield known | {"url": images}
         else:
-            places = [name and image_place(table, name) for name in images.to_pylist()]
-            yield known | {"path": pa.array(places, pa.string())}
+            yield known | {"path": _places(table, images)}
+
+
+def _places(table: PoolFile, names: pa.Array) -> pa.Array:
+    places = [name and image_place(table, name) for name in names.to_pylist()]
+    try:
+        return pa.array(places, pa.string())
+    except UnicodeEncodeError as error:
+        raise UserError(
+            f"The path {table.place!r} is not UTF-8 here: rename it, or use a UTF-8 locale."
+        ) from error
 
 
 def _sidecars(part: Part) -> Iterator[Batch]:

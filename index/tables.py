@@ -2,20 +2,21 @@
 
 import csv
 import gzip
-import io
 import itertools
+import json
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from typing import IO, Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.compute
-import pyarrow.json
 import pyarrow.parquet
 
 from ..core.errors import UserError
 from ..core.sources import is_image_name
+from ..core.text import HEADER_LINES, Layout, find_header, match_columns, read_lines, read_rows
 from .files import URL, PoolFile, is_remote, reading
 
 pc: Any = pyarrow.compute
@@ -32,16 +33,11 @@ COLUMNS = {
     "tag": ("nsfw",),
     **{name: (name,) for name in SCORES},
 }
-"""For each column that is read, the names that it goes by, the most telling first."""
-HEADER_LINES = 20
-"""How far down a header is looked for, below titles and empty rows."""
+NEEDED = {"caption", "image"}
 HEADLESS_DIALECTS: list[dict[str, Any]] = [
     {"delimiter": "\t", "quoting": csv.QUOTE_NONE},
-    {"delimiter": ","},
-    {"delimiter": ";"},
+    *({"delimiter": delimiter} for delimiter in "\t,;"),
 ]
-
-csv.field_size_limit(2**24)
 
 
 def read_table(table: PoolFile) -> Iterator[dict[str, pa.Array]]:
@@ -52,8 +48,6 @@ def read_table(table: PoolFile) -> Iterator[dict[str, pa.Array]]:
             file: Any = gzip.open(raw) if table.name.lower().endswith(".gz") else raw  # noqa: SIM115
             for batch in readers.get(table.suffix, _delimited)(file, table):
                 yield {role: _typed(role, column) for role, column in batch.items()}
-    except UnicodeDecodeError as error:
-        raise UserError(f"{table.place} is not UTF-8 text: save it as UTF-8.") from error
     except (pa.ArrowException, csv.Error, OSError, EOFError) as error:
         cause = str(error).splitlines()[0]
         raise UserError(
@@ -92,24 +86,19 @@ def _typed(role: str, column: pa.Array) -> pa.Array:
     if role not in SCORES:
         return column.cast(pa.string())
     if pa.types.is_string(column.type):
+        column = pc.replace_substring(pc.utf8_trim_whitespace(column), ",", ".")
         column = pc.if_else(pc.equal(column, ""), None, column)
     return column.cast(pa.float64())
 
 
-def _match(names: Iterable[str]) -> dict[str, str]:
-    plain = {re.sub(r"[\s-]+", "_", name.strip().lower()): name for name in names}
-    known = ((role, alias) for role, aliases in COLUMNS.items() for alias in reversed(aliases))
-    return {role: plain[alias] for role, alias in known if alias in plain}
-
-
 def _require(names: Sequence[str], table: PoolFile) -> dict[str, str]:
-    columns = _match(names)
-    if not columns.keys() >= {"caption", "image"}:
+    columns = match_columns(names, COLUMNS)
+    if not columns.keys() >= NEEDED:
         raise UserError(
             f"{table.place} has the columns {list(names)!r:.200}: name one of them `caption` and "
             "one `url` or `path`."
         )
-    return columns
+    return {role: names[at] for role, at in columns.items()}
 
 
 def _parquet(file: IO[bytes], table: PoolFile) -> Iterator[dict[str, pa.Array]]:
@@ -120,8 +109,29 @@ def _parquet(file: IO[bytes], table: PoolFile) -> Iterator[dict[str, pa.Array]]:
 
 
 def _json_lines(file: IO[bytes], table: PoolFile) -> Iterator[dict[str, pa.Array]]:
-    for batch in pyarrow.json.open_json(file, pyarrow.json.ReadOptions(block_size=2**24)):
-        yield {role: batch[name] for role, name in _require(batch.schema.names, table).items()}
+    """Not with pyarrow's reader, which refuses NaN, and any field whose type varies."""
+    lines = enumerate(read_lines(file, table.place), start=1)
+    records = (_record(line, number, table) for number, line in lines if line.strip())
+    while batch := list(itertools.islice(records, BATCH_ROWS)):
+        names = list(dict.fromkeys(itertools.chain.from_iterable(batch)))
+        yield {
+            role: pa.array([_json_cell(record.get(name)) for record in batch], pa.string())
+            for role, name in _require(names, table).items()
+        }
+
+
+def _record(line: str, number: int, table: PoolFile) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(record := json.loads(line), dict):
+            return record
+    raise UserError(f"Line {number} of {table.place} is not a JSON object: write one on each line.")
+
+
+def _json_cell(value: Any) -> Any:
+    """A single value as text, which may end in half an emoji. NaN, unequal to itself, is empty."""
+    if value is None or value != value:
+        return None
+    return value if isinstance(value, list | dict) else str(value).encode(errors="replace")
 
 
 def _hdf5(file: IO[bytes], table: PoolFile) -> Iterator[dict[str, pa.Array]]:
@@ -135,20 +145,11 @@ def _hdf5(file: IO[bytes], table: PoolFile) -> Iterator[dict[str, pa.Array]]:
             yield {role: pa.array(group[name][rows]) for role, name in columns.items()}
 
 
-class _Layout(NamedTuple):
-    """How a text table is laid out: the lines above its rows, and its `width` in cells."""
-
-    skip: int
-    dialect: dict[str, Any]
-    width: int
-    columns: dict[str, int]
-
-
 def _delimited(file: IO[bytes], table: PoolFile) -> Iterator[dict[str, pa.Array]]:
-    text = io.TextIOWrapper(file, encoding="utf-8-sig", newline="")
-    head = list(itertools.islice(text, HEADER_LINES))
-    layout = _find_header(head) or _guess_columns(head, table)
-    rows = _rows(itertools.chain(head[layout.skip :], text), layout)
+    lines = read_lines(file, table.place)
+    head = list(itertools.islice(lines, HEADER_LINES))
+    layout = find_header(head, COLUMNS, NEEDED) or _guess_columns(head, table)
+    rows = read_rows(itertools.chain(head, lines), layout, table.place)
     while batch := list(itertools.islice(rows, BATCH_ROWS)):
         yield {
             role: pa.array([row[at] if at < len(row) else None for row in batch], pa.string())
@@ -156,39 +157,16 @@ def _delimited(file: IO[bytes], table: PoolFile) -> Iterator[dict[str, pa.Array]
         }
 
 
-def _rows(lines: Iterable[str], layout: _Layout) -> Iterator[list[str]]:
-    """Strictly, since a stray quote or comma would pair captions with the wrong images."""
-    reader = csv.reader(
-        (line.rstrip(" \r\n") + "\n" for line in lines), strict=True, **layout.dialect
-    )
-    try:
-        for row in filter(any, reader):
-            if not any(row[layout.width :]):
-                yield row
-            elif reader.dialect.quoting != csv.QUOTE_NONE:
-                raise csv.Error("more cells than columns; a caption may need quotes")
-    except csv.Error as error:
-        raise csv.Error(f"line {layout.skip + reader.line_num}: {error}") from error
-
-
-def _find_header(head: Sequence[str]) -> _Layout | None:
-    for (number, line), delimiter in itertools.product(enumerate(head), ",\t;|"):
-        dialect = {"delimiter": delimiter, "skipinitialspace": True}
-        names = next(csv.reader([line], **dialect), [])
-        if (columns := _match(names)).keys() >= {"caption", "image"}:
-            places = {role: names.index(name) for role, name in columns.items()}
-            return _Layout(number + 1, dialect, len(names), places)
-    return None
-
-
-def _guess_columns(head: Sequence[str], table: PoolFile) -> _Layout:
+def _guess_columns(head: Sequence[str], table: PoolFile) -> Layout:
     """Two columns without a header, in either order. CC3M's and CC12M's quotes are plain text."""
     for dialect in HEADLESS_DIALECTS:
-        rows = [row for row in csv.reader(head, **dialect) if len(row) == 2]
+        rows = [row[:2] for row in csv.reader(head, **dialect) if row[1:] and not any(row[2:])]
         votes = [sum(_names_image(row[at].strip()) for row in rows) for at in (0, 1)]
         if max(votes) > sum(bool(line.strip()) for line in head) / 2:
             image = votes.index(max(votes))
-            return _Layout(0, dialect, 2, {"image": image, "caption": 1 - image})
+            if "image" in match_columns([rows[0][image]], COLUMNS):
+                _require(rows[0], table)  # There is a header after all, and it names no captions.
+            return Layout({"image": image, "caption": 1 - image}, 2, dialect)
     raise UserError(
         f"{table.place} is not a caption table: head its columns `caption` and `url` or `path`."
     )

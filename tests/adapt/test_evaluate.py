@@ -83,7 +83,26 @@ def test_other_class_names_are_an_error_not_a_zero(table):
         evaluate(table("new", "ab"), table("truth", "01"))
 
 
-@given(st.text("=+-@',;\"\n| aé", min_size=1).filter(lambda text: text == text.strip()))
+def test_files_that_a_spreadsheet_saved_again(tmp_path):
+    said = (
+        "path;label;confidence\r\n'=1+1.png;'=1+1;93,1%\r\n' b.png;café;n/a\r\nc.png;cat;\r\n;;\r\n"
+    )
+    sheet = "number;label;path\n1;'=1+1;'=1+1.png\n2;Cafe\u0301 ;' b.png\n3;cat.;c.png\n4;;d.png"
+    for name, text in (("said.csv", said), ("sheet.csv", sheet)):
+        (tmp_path / name).write_bytes(text.encode("utf-8-sig"))
+    result = evaluate(tmp_path / "said.csv", tmp_path / "sheet.csv")
+    assert result.per_class == {"=1+1": 100, "Cafe\u0301": 100, "cat.": 0}
+    assert result.stray_labels == ["cat."] and "spelling: 'cat.'" in result.render()
+
+
+def test_two_answers_for_one_image_are_refused(table):
+    said = table("new", "ab")
+    said.write_text(said.read_text() + "0.jpg,b,0.9\n")
+    with pytest.raises(UserError, match="both 'a' and 'b'"):
+        evaluate(said, table("truth", "ab"))
+
+
+@given(st.text("=+-@',;\"\n| aé", min_size=1).filter(lambda text: text == text.rstrip()))
 def test_any_text_comes_back_and_none_is_a_formula(tmp_path_factory, text):
     path = tmp_path_factory.getbasetemp() / "round-trip.csv"
     write_predictions(path, rows := [Prediction(f"{text}.jpg", text, 0.25)])
@@ -106,6 +125,7 @@ def run(tmp_path, paint):
 def test_a_sheet_is_seeded_and_evaluated_when_partly_filled(run):
     first, other, again = (write_sample(run, 10, seed).read_text() for seed in (0, 1, 0))
     assert first == again != other and len(first.splitlines()) == 11
+    assert first.startswith("\ufeffnumber,")
     page = (run / "sample.html").read_text()
     assert page.count("<img") == 10 and "&lt;b&gt;green" in page
     sheet = write_sample(run, 100, 0)

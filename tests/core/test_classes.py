@@ -6,9 +6,9 @@ from domainbridge.core.errors import UserError
 
 @pytest.fixture
 def read(tmp_path):
-    def read(text):
-        (tmp_path / "classes.txt").write_bytes(text.encode())
-        return read_classes(tmp_path / "classes.txt")
+    def read(text, name="classes.txt"):
+        (tmp_path / name).write_bytes(text.encode())
+        return read_classes(tmp_path / name)
 
     return read
 
@@ -21,12 +21,39 @@ def read(tmp_path):
         "back_pack, desk lamp, mouse: computer mouse | trackball",
         'Class,\nback_pack,\n"desk lamp",\n,\n"mouse: computer mouse | trackball",\n',
         "# Office\rback_pack\rdesk lamp\rmouse:\tcomputer_mouse | trackball\r",
+        "```text\n- back_pack\n- desk lamp\n- mouse: computer mouse | trackball\n```\n",
     ],
 )
 def test_a_class_file_as_people_save_it(read, text):
     classes = read(text)
     assert classes.labels == ("back_pack", "desk lamp", "mouse")
     assert classes.phrases == (("back pack",), ("desk lamp",), ("computer mouse", "trackball"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'label\ncat\n"salt, fine"\n',
+        'cat,\n"salt, fine",\n',
+        'cat,"salt, fine"',
+        ',Name,Remarks\n0,cat,\n,,\n1,"salt, fine",white\n',
+        "sep=;\r\nid;Class name\r\n1;cat\r\n2;salt, fine\r\n",
+        "id\tcategory\tsize\n\tcat\tbig\n2\tsalt, fine\tsmall\n",
+    ],
+)
+def test_a_table_gives_its_column_of_names(read, text):
+    assert read(text, "classes.CSV").labels == ("cat", "salt, fine")
+
+
+def test_a_table_that_does_not_say_where_the_names_are_is_refused(read):
+    with pytest.raises(UserError, match="several columns"):
+        read("cat,feline\ndog,canine", "classes.csv")
+
+
+def test_names_that_look_like_headings_or_numbering_can_be_had(read):
+    assert read("label\nclass:\n7 up").labels == ("label", "class", "7 up")
+    assert read("1_star\n2_stars").names == ["1 star", "2 stars"]
+    assert read("0: cat\n1: dog").names == ["cat", "dog"]
 
 
 def test_punctuation_stays_in_a_name(read):
@@ -47,7 +74,11 @@ def test_a_thousand_names_on_the_command_line():
         ("desk_lamp\ncat\nDesk Lamp", "'Desk Lamp' is named twice"),
         ("caf\u00e9\ncafe\u0301", "named twice"),
         ("cat\n: a dog", "empty name"),
-        ("0\tcat\n1\tdog", "a tab"),
+        ("n01\tcat\nn02\tdog", "a tab"),
+        ("0 cat\n1 dog", "numbered"),
+        ("1. cat\n2. dog", "numbered"),
+        ("My pets\n\nClass\ncat\ndog", "heading 'Class' below"),
+        ("['cat', 'dog']", "is JSON"),
         ('["cat", "dog"]', "is JSON"),
         pytest.param("\n".join(map(str, range(5001))), "limit is 5,000", id="too many"),
     ],

@@ -28,6 +28,8 @@ def read(tmp_path):
         "path label\ncat/a 1.jpg 0\nguide dog/b,2.PNG 1\ncat/a 1.jpg 0\n",
         "Title\n\nClass;Notes;File name\ncat;;cat/a 1.jpg\n;;c.jpg\nguide dog;;guide dog/b,2.PNG",
         'image, species\ncat/a 1.jpg, cat\n"guide dog/b,2.PNG", guide dog\n,\n',
+        '```csv\nImages,\npath,label\ncat/a 1.jpg,"cat" \n"guide dog/b,2.PNG",guide dog\n```\n',
+        "# pets, images\ncat/a 1.jpg\xa0cat\nguide dog/b,2.PNG \tguide dog",
     ],
 )
 def test_a_list_as_people_save_it(read, text):
@@ -49,7 +51,9 @@ def test_spellings_of_a_label_become_one(read):
         ("a.jpg\nb.jpg", "no labelled images"),
         ("a.jpg cat\na.jpg dog", "both 'cat' and 'dog'"),
         ("a.jpg,train,cat", "add a header"),
-        ("path,label\nb,2.jpg,cat", "more cells than the header"),
+        ("path,label\nb,2.jpg,cat", "line 2: more cells"),
+        ('path,label\na.jpg,"cat\nb.jpg,dog', "a pair of quotes"),
+        ("cat\ndog", "not a list of images"),
     ],
 )
 def test_an_ambiguous_list_is_refused(read, text, message):

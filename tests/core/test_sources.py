@@ -63,6 +63,7 @@ def test_shards_give_their_members_bytes(tmp_path):
         "\ufeffa b\\1.png \r\n\r\n# a comment\r\nc,d.png",
         "a b/1.png guide dog\nc,d.png 7\n",
         'path\n"a b/1.png"\n"c,d.png"\n',
+        "```\na b/1.png\nc,d.png\n```\n",
         'label,File Name\nx,a b/1.png\n,\n,"c,d.png"\n',
     ],
 )
@@ -71,6 +72,14 @@ def test_a_list_names_images_from_its_own_folder(tmp_path, text):
     (tmp_path / "list.txt").write_bytes(text.encode())
     scan = scan_images(tmp_path / "list.txt")
     assert [one.file.name for one in scan.pictures] == ["a b/1.png", "c,d.png"] and not scan.skipped
+
+
+def test_a_listed_name_finds_its_file_however_accents_are_stored(tmp_path):
+    put(tmp_path, "cafe\u0301.png", "th\u00e9.png")
+    (tmp_path / "list").write_bytes("caf\u00e9.png\nthe\u0301.png\nnul\0.png".encode())
+    scan = scan_images(tmp_path / "list")
+    assert [one.file.name for one in scan.pictures] == ["caf\u00e9.png", "the\u0301.png"]
+    assert scan.skipped == {"nul\0.png": "not a possible file name on this system"}
 
 
 def test_what_cannot_be_read_is_listed_with_its_reason(tmp_path):

@@ -122,6 +122,14 @@ TABLES = {
     "semicolons.csv": 'caption;path\na mug, white;one.PNG\n"the ""café"" bike";sub dir/2, b.png',
     "headless.csv": TABLE.partition("\n")[2],
     "headless.tsv": 'one.PNG\ta mug, white\nsub dir/2, b.png\tthe "café" bike\n',
+    "resaved.tsv": '"one.PNG"\t"a mug, white"\t\n"sub dir/2, b.png"\t"the ""café"" bike"\t\n',
+    "fenced.csv": f"```csv\n{TABLE}```\n",
+    "scored.csv": "path;text;punsafe\none.PNG;a mug, white;0,01\none.PNG;flagged;0,9\n"
+    'sub dir/2, b.png;the "café" bike;',
+    "uneven.jsonl": '{"path": "one.PNG", "text": NaN, "id": 1}\n\n'
+    '{"path": "one.PNG", "text": "a mug, white", "id": "b", "punsafe": NaN}\n'
+    '{"path": "one.PNG", "text": "flagged \\ud83d", "nsfw": true}\n'
+    '{"path": "sub dir/2, b.png", "text": "the \\"café\\" bike"}',
     "metadata.jsonl": "\n".join(
         json.dumps({"file_name": name, "text": text})
         for name, text in zip(("one.PNG", "sub dir/2, b.png"), PAIRS, strict=True)
@@ -143,6 +151,9 @@ def test_a_caption_table_as_people_save_it(folder, find, name):
         ("t.csv", b"path,caption\n", "No row"),
         ("t.csv", TABLE.replace('white"', "white").encode(), "cannot be read .line 3"),
         ("t.csv", b"path,caption\na.png,a mug, white\n", "line 2: more cells"),
+        ("t.csv", b"path,width\na.png,3\nb.png,4\n", "name one of them `caption`"),
+        ("t.jsonl", b'{"path": "a.png", "text": "a"}\n{"path": "b.png",', "Line 2 of"),
+        ("t.jsonl", b'{"path": "a.png", "text": ["a", "b"]}', "cannot be read"),
         ("t.parquet", b"PAR1 and no more", "cannot be read"),
         ("t.png", b"", "no captions"),
     ],
@@ -151,6 +162,12 @@ def test_a_bad_table_is_named(tmp_path, find, name, data, message):
     (tmp_path / name).write_bytes(data)
     with pytest.raises(UserError, match=message):
         find(tmp_path, "x")
+
+
+def test_a_table_in_a_folder_that_the_locale_cannot_spell(folder, find):
+    (folder / "t.csv").write_text(TABLE, encoding="utf-8")
+    with pytest.raises(UserError, match="use a UTF-8 locale"):
+        find(folder.rename(folder.with_name(os.fsdecode(b"caf\xe9"))), "x")
 
 
 @given(st.lists(st.text("aé\"',;\t|\n", min_size=1), min_size=1), st.sampled_from(",;\t|"))
