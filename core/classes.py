@@ -118,7 +118,8 @@ def _column(lines: list[str], path: Path) -> list[str]:
     if layout:
         at, rows = layout.columns["name"], read_rows((f"{one}\n" for one in lines), layout, path)
         return [row[at] for row in rows if at < len(row)]
-    if any(re.search(r"[,;\t]", re.sub('".*"', "", line.rstrip(",; \t"))) for line in lines):
+    unquoted = (re.sub('"[^"]*"', "", line.rstrip(",; \t")) for line in lines)
+    if any(re.search(r"[,;\t]", line) for line in unquoted):
         raise UserError(f"{path} has several columns: head the names `class`, in the first row.")
     return list(map(_bare, filter(None, lines)))
 

@@ -8,9 +8,11 @@ from .classes import match_key
 from .errors import UserError
 from .lists import read_list
 from .sources import ImageFile, is_list_file, list_images, listed_file
+from .text import check_size
 
 log = logging.getLogger(__name__)
 
+MAX_LIST_MB = 100
 Labelled = list[tuple[ImageFile, str]]
 
 
@@ -46,6 +48,7 @@ def _from_folders(root: Path, known: set[str]) -> Labelled:
 
 
 def _from_list(path: Path, known: set[str]) -> Labelled:
+    check_size(path, "list of labels", MAX_LIST_MB)
     pairs = [(listed_file(row, path), row.get("label", "")) for row in read_list(path)]
     labels = {label for _, label in pairs if label}
     if labels <= known or not all(map(str.isdecimal, labels)):

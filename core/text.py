@@ -10,8 +10,7 @@ from typing import IO, Any, NamedTuple
 
 from .errors import UserError
 
-MAX_TEXT_BYTES = 10**6
-"""The limit on a file that is read whole: a class file or a config file."""
+MAX_TEXT_MB = 1
 MAX_LINE = 10**7
 HEADER_LINES = 20
 """How far down a header is looked for, below titles and empty rows."""
@@ -43,12 +42,16 @@ def read_lines(file: IO[bytes], place: str | Path) -> Iterator[str]:
 
 def read_text(path: Path, kind: str) -> str:
     """The whole of a small file, which the user gave as a `kind` of file."""
-    if path.stat().st_size > MAX_TEXT_BYTES:
-        raise UserError(
-            f"{path} is larger than {MAX_TEXT_BYTES // 10**6} MB, the limit for a {kind}: check "
-            "the path."
-        )
+    check_size(path, kind, MAX_TEXT_MB)
     return "".join(read_lines(path.open("rb"), path))
+
+
+def check_size(path: Path, kind: str, megabytes: int) -> None:
+    """What is held in memory whole has a limit, so that a wrong file is refused unread."""
+    if path.stat().st_size > megabytes * 10**6:
+        raise UserError(
+            f"{path} is larger than {megabytes} MB, the limit for a {kind}: check the path."
+        )
 
 
 class Layout(NamedTuple):

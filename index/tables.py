@@ -112,8 +112,9 @@ def _json_lines(file: IO[bytes], table: PoolFile) -> Iterator[dict[str, pa.Array
     """Not with pyarrow's reader, which refuses NaN, and any field whose type varies."""
     lines = enumerate(read_lines(file, table.place), start=1)
     records = (_record(line, number, table) for number, line in lines if line.strip())
+    names: list[str] = []
     while batch := list(itertools.islice(records, BATCH_ROWS)):
-        names = list(dict.fromkeys(itertools.chain.from_iterable(batch)))
+        names = list(dict.fromkeys(itertools.chain(names, *batch)))
         yield {
             role: pa.array([_json_cell(record.get(name)) for record in batch], pa.string())
             for role, name in _require(names, table).items()

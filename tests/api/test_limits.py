@@ -40,7 +40,7 @@ REFUSALS = {
     f"run prose.txt {RUN}": "not a list of images",
     f"run elsewhere.txt {RUN}": "None of the first 1,000 images",
     "evaluate prose.txt elsewhere.txt": "not a list of images",
-    "train-source prose.txt --out model": "not a list of images",
+    "train-source elsewhere.txt --out model": "larger than 100 MB",
     "sample out -n 5001": "from 1 to 5,000 images",
 }
 

@@ -47,7 +47,7 @@ def test_a_table_gives_its_column_of_names(read, text):
 
 def test_a_table_that_does_not_say_where_the_names_are_is_refused(read):
     with pytest.raises(UserError, match="several columns"):
-        read("cat,feline\ndog,canine", "classes.csv")
+        read('"cat","a feline"\n"dog","a canine"', "classes.csv")
 
 
 def test_names_that_look_like_headings_or_numbering_can_be_had(read):
