@@ -1,18 +1,17 @@
 """Index build against autofaiss at 40 bytes a row, on derived vectors.
 
-autofaiss needs NumPy 1, so AUTOFAISS_PYTHON names the Python of an environment with autofaiss,
+autofaiss needs NumPy 1, so PYTHON is the interpreter of an environment with autofaiss,
 `pyarrow<21` and `faiss-cpu==1.13.2`. It chooses its own index type. It is spared the time to tune
 its search, and probes twice the share of its lists that ours does.
 """
 
 import json
-import os
 import subprocess
-import sys
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import typer
 
 from domainbridge.index.build import build_index
 from domainbridge.index.compressed import PROBES, choose_lists, search_segments
@@ -20,13 +19,11 @@ from domainbridge.index.manifest import read_manifest
 from domainbridge.index.neighbours import faiss
 from domainbridge.index.search import search_index
 from domainbridge.index.store import Store
-from domainbridge.index.vectors import Vectors
 
 from . import material
-from .material import BYTES_A_ROW, compressed_settings, recall, row_of
-from .scale import apart, build
+from .material import BYTES_A_ROW, apart, compressed_settings, recall, rows_of
+from .scale import K, build
 
-K = 1000
 THEIR_BUILD = """
 import json, sys, time
 import autofaiss
@@ -40,24 +37,12 @@ print(json.dumps({"type": facts["index_key"], "build s": round(time.perf_counter
 """
 
 
-def exact_rows(pool: Path, queries: np.ndarray) -> np.ndarray:
-    arrays = [Vectors(str(path)) for path in sorted(pool.glob("text_emb/*.npy"))]
-    blocks = (block for array in arrays for _, block in array.blocks())
-    best, first = faiss.ResultHeap(len(queries), K, keep_max=True), 0
-    for block in blocks:
-        scores = queries @ block.T
-        best.add_result(scores, np.tile(first + np.arange(len(block)), (len(queries), 1)))
-        first += len(block)
-    best.finalize()
-    return best.I
-
-
-def theirs(pool: Path, rows: int, queries: np.ndarray, exact: np.ndarray) -> dict[str, Any]:
+def theirs(
+    python: Path, pool: Path, rows: int, queries: np.ndarray, exact: np.ndarray
+) -> dict[str, Any]:
     path, budget = material.work_folder() / "autofaiss.index", f"{rows * (BYTES_A_ROW + 1)}B"
     given = [pool / "text_emb", path, budget, str(faiss.omp_get_max_threads())]
-    printed = subprocess.check_output(
-        [os.environ["AUTOFAISS_PYTHON"], "-I", "-c", THEIR_BUILD, *given]
-    )
+    printed = subprocess.check_output([python, "-I", "-c", THEIR_BUILD, *given])
     index = faiss.read_index(str(path))
     lists = faiss.extract_index_ivf(index)
     lists.nprobe = min(lists.nlist, 2 * lists.nlist * PROBES // choose_lists(rows))
@@ -74,23 +59,21 @@ def ours(pool: Path, rows: int, names: list[str], exact: np.ndarray) -> dict[str
     figures, settings = apart(build, pool, rows), compressed_settings(rows)
     index = build_index(str(pool), settings)
     codes = search_segments(read_manifest(index), Store(index.parent), material.embed(names), K)[1]
-    found = [[row_of(hit.url) for hit in hits] for hits in search_index(index, names, K, settings)]
+    found = rows_of(search_index(index, names, K, settings))
     del figures["build peak GB"]  # A child inherits its parent's peak.
     return figures | {f"recall@{K}": recall(codes, exact), "with re-ranking": recall(found, exact)}
 
 
-def main() -> None:
-    given = material.arguments(__doc__, rows=1_000_000)
-    if "AUTOFAISS_PYTHON" not in os.environ:
-        sys.exit("Set AUTOFAISS_PYTHON to the Python of an environment that has autofaiss.")
-    pool, names = material.derived_pool(given.data, given.rows), material.class_names(given.data)
+def main(data: Path, python: Path, rows: int = 1_000_000) -> None:
+    """Index a pool derived from DATA's captions, and have autofaiss, under PYTHON, do so too."""
+    pool, names = material.derived_pool(data, rows), material.class_names(data)
     queries = material.embed(names)
-    exact = exact_rows(pool, queries)
-    peer, own = theirs(pool, given.rows, queries, exact), ours(pool, given.rows, names, exact)
+    exact = material.exact_rows(pool, queries, K)
+    peer, own = theirs(python, pool, rows, queries, exact), ours(pool, rows, names, exact)
     ratio = round(peer["build s"] / own["build s"], 2)
-    figures = {"rows": given.rows, "domainbridge": own, "autofaiss": peer, "times as fast": ratio}
-    material.save("autofaiss", figures, given)
+    figures = {"rows": rows, "domainbridge": own, "autofaiss": peer, "times as fast": ratio}
+    material.save("autofaiss", figures)
 
 
 if __name__ == "__main__":
-    main()
+    typer.run(main)

@@ -13,6 +13,7 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import typer
 from PIL import Image, ImageDraw
 
 from domainbridge.core.classes import Classes
@@ -27,7 +28,7 @@ from domainbridge.index.rows import open_rows, write_rows
 from domainbridge.retrieval.build import build_auxiliary
 from domainbridge.retrieval.download_memory import Memory
 
-from .material import arguments, save
+from .material import save
 
 KINDS = {"good": 65, "dead": 15, "slow": 5, "html": 7.5, "placeholder": 7.5}
 TIMEOUT = 5
@@ -88,16 +89,16 @@ def run(job: Job, table: Path, server: Server, out: Path) -> dict[str, Any]:
     }
 
 
-def main() -> None:
-    given = arguments(__doc__)
+def main(data: Path) -> None:
+    """Retrieve for Office-31 webcam twice, from links to the images of DATA's pool."""
     with Server(("127.0.0.1", 0), Handler) as server, TemporaryDirectory() as name:
         scratch, host = Path(name), f"127.0.0.1:{server.server_port}"
-        captions, server.images = read_pool(given.data / "pool", scratch)
+        captions, server.images = read_pool(data / "pool", scratch)
         kinds = random.Random(0).choices(list(KINDS), list(KINDS.values()), k=len(captions))
         urls = [f"http://{host}/{kind}/{number}" for number, kind in enumerate(kinds)]
         pq.write_table(pa.table({"url": urls, "caption": captions}), table := scratch / "t.parquet")
         settings = resolve_settings({"download": {"allow_hosts": [host], "timeout": TIMEOUT}})
-        target = given.data / "office31" / "webcam"
+        target = data / "office31" / "webcam"
         classes = Classes.from_labels(sorted(path.name for path in target.iterdir()))
         job = Job(scan_images(target), classes, settings, ())
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -108,8 +109,8 @@ def main() -> None:
         for url in urls:
             memory.image(url).unlink(missing_ok=True)
             memory.forget_failure(url)
-    save("download", figures, given)
+    save("download", figures)
 
 
 if __name__ == "__main__":
-    main()
+    typer.run(main)

@@ -3,13 +3,15 @@
 DATA holds `captions/*.txt` (a caption a line), `office31/amazon/<class>/` and `pool/*.tar`.
 """
 
-import argparse
 import json
 import os
 import platform
+import resource
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from functools import cache
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +22,10 @@ import pyarrow.parquet as pq
 from domainbridge.core.settings import Settings, resolve_settings
 from domainbridge.core.storage import home, key_of, replacing, write_json
 from domainbridge.index.encoder import Encoder
+from domainbridge.index.hits import Hit
+from domainbridge.index.neighbours import faiss
 from domainbridge.index.parts import CHECKED_ROWS
-from domainbridge.index.vectors import unit, write_header
+from domainbridge.index.vectors import Vectors, unit, write_header
 
 from ..measuring import RESULTS
 
@@ -29,25 +33,27 @@ PART_ROWS = 1_000_000
 BYTES_A_ROW = 40
 
 
-def arguments(description: str | None, **numbers: int) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("data", type=Path, metavar="DATA")
-    parser.add_argument("--results", type=Path, default=RESULTS)
-    for name, default in numbers.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
-    return parser.parse_args()
-
-
-def save(name: str, figures: dict[str, Any], given: argparse.Namespace) -> None:
+def save(name: str, figures: dict[str, Any]) -> None:
     threads = os.environ.get("OMP_NUM_THREADS") or os.cpu_count()
     figures = figures | {"machine": f"{platform.machine()}, {threads} threads"}
     print(json.dumps(figures, indent=2))
-    write_json(given.results / f"pools-{name}.json", figures)
+    write_json(RESULTS / f"pools-{name}.json", figures)
 
 
 def timed(work: Callable[[], Any]) -> tuple[Any, float]:
     started = time.perf_counter()
     return work(), round(time.perf_counter() - started, 2)
+
+
+def apart(work: Callable[..., Any], *given: Any) -> Any:
+    """Call `work` in a fresh process."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(work, *given).result()
+
+
+def peak_gb() -> float:
+    """Linux counts kibibytes."""
+    return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9, 2)
 
 
 def work_folder(*names: str) -> Path:
@@ -96,8 +102,9 @@ def write_table(path: Path, captions: Sequence[str] | pa.Array, first: int = 0) 
         pq.write_table(pa.table({"url": urls, "caption": captions}), temporary)
 
 
-def row_of(url: str | None) -> int:
-    return int(Path(url or "").stem)
+def rows_of(found: Sequence[Sequence[Hit]]) -> list[list[int]]:
+    """The hits' row numbers, which `write_table` put into their URLs."""
+    return [[int(Path(hit.url or "").stem) for hit in hits] for hits in found]
 
 
 def real_pool(data: Path) -> Path:
@@ -137,6 +144,18 @@ def _write_blends(
             blend = centred[main[rows]] * (1 - weights[rows] ** 2).sqrt()
             blend += centred[other[rows]] * weights[rows] + mean
             file.write(torch.nn.functional.normalize(blend).half().numpy().data)
+
+
+def exact_rows(pool: Path, queries: np.ndarray, k: int) -> np.ndarray:
+    """The `k` nearest rows of a derived pool, by comparing every one."""
+    best = faiss.ResultHeap(len(queries), k, keep_max=True)
+    for path in pool.glob("text_emb/*.npy"):
+        first = PART_ROWS * int(path.stem.rpartition("_")[2])
+        for start, block in Vectors(str(path)).blocks():
+            rows = first + start + np.arange(len(block))
+            best.add_result(queries @ block.T, np.tile(rows, (len(queries), 1)))
+    best.finalize()
+    return best.I
 
 
 def recall(found: Any, exact: Any) -> float:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import typer
 
 from domainbridge.core.settings import Settings, resolve_settings
 from domainbridge.index.build import build_index
@@ -15,23 +16,19 @@ from domainbridge.index.shortlist import shortlist_size, word_shortlist
 from domainbridge.index.store import Store
 
 from . import material
-from .material import class_names, embed, office_names, real_pool, recall, row_of
+from .material import class_names, embed, office_names, real_pool, recall, rows_of
 
 CLOSE = 0.9
 """Below this cosine, vague captions that are near to every name begin to appear."""
 
 
 def compressed(data: Path) -> dict[str, float]:
-    names, settings = (
-        class_names(data),
-        material.compressed_settings(len(material.real_captions(data))),
-    )
+    names = class_names(data)
+    settings = material.compressed_settings(len(material.real_captions(data)))
     exact = np.argsort(-embed(names) @ material.real_embeddings(data).T, kind="stable")[:, :100]
     index = build_index(str(real_pool(data)), settings)
     codes = search_segments(read_manifest(index), Store(index.parent), embed(names), 100)[1]
-    found = [
-        [row_of(hit.url) for hit in hits] for hits in search_index(index, names, 100, settings)
-    ]
+    found = rows_of(search_index(index, names, 100, settings))
     return {"recall@100": recall(found, exact), "without re-ranking": recall(codes, exact)}
 
 
@@ -52,12 +49,14 @@ def shortlisted(pool: Path, scores: np.ndarray, names: Sequence[str], k: int) ->
 
 def pool_embeddings(pool: Path) -> np.ndarray:
     parts = read_manifest(build_index(str(pool), Settings())).parts
-    return np.concatenate([part.text.mapped() for part in parts if part.text], dtype=np.float32)
+    return np.concatenate(
+        [np.load(part.text.place) for part in parts if part.text], dtype=np.float32
+    )
 
 
-def main() -> None:
-    given = material.arguments(__doc__)
-    data, names = given.data, office_names(given.data)
+def main(data: Path) -> None:
+    """Search DATA's captions and its pool approximately and exactly."""
+    names = office_names(data)
     figures = {"compressed, web captions, 40 bytes a row, 345 names": compressed(data)}
     pools = {
         "web captions": (real_pool(data) / "metadata", material.real_embeddings(data)),
@@ -66,8 +65,8 @@ def main() -> None:
     for (name, (pool, vectors)), k in itertools.product(pools.items(), (10, 100)):
         scores = embed(names) @ vectors.T
         figures[f"shortlist, {name}, 31 names, k={k}"] = shortlisted(pool, scores, names, k)
-    material.save("recall", figures, given)
+    material.save("recall", figures)
 
 
 if __name__ == "__main__":
-    main()
+    typer.run(main)

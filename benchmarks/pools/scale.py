@@ -1,33 +1,29 @@
-"""Build time, peak memory and query time at `--rows` and ten times that, on derived vectors.
+"""Build time, peak memory, query time and recall at `--rows` and ten times that.
 
-Each step runs in a fresh process. A build includes loading CLIP to check the embeddings. A query
-starts with CLIP loaded, and returns 1,000 hits with their metadata for each of 345 names.
+Each step runs in a fresh process, on derived vectors. A build includes loading CLIP to check the
+embeddings. A query starts with CLIP loaded, and returns 1,000 hits with their metadata for each of
+345 names. It is timed with all, some and none of its files dropped from Linux's page cache.
 """
 
-import resource
+import os
 import shutil
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
-from typing import Any
+
+import typer
 
 from domainbridge.index.build import build_index, drop_index
 from domainbridge.index.compressed import choose_lists
 
-from .material import arguments, class_names, compressed_settings, derived_pool, save, timed
+from . import material
+from .material import apart, class_names, compressed_settings, peak_gb, timed
 
 WEB_ROWS = 400_000_000
-
-
-def apart(work: Callable[..., Any], *given: Any) -> Any:
-    with ProcessPoolExecutor(1, get_context("spawn")) as process:
-        return process.submit(work, *given).result()
-
-
-def peak_gb() -> float:
-    """Linux counts kibibytes."""
-    return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9, 2)
+K = 1000
+COLD = "query s, all on disk"
+RECALL_STEP = 10
+"""Recall is measured for every tenth name."""
 
 
 def build(pool: Path, rows: int) -> dict[str, float]:
@@ -42,14 +38,32 @@ def build(pool: Path, rows: int) -> dict[str, float]:
     return {"build s": seconds, "build peak GB": peak_gb()} | sizes
 
 
+def uncache(files: Iterable[Path]) -> None:
+    for path in filter(Path.is_file, files):
+        with path.open("rb") as file:
+            os.fsync(file)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def query(pool: Path, rows: int, data: Path) -> dict[str, float]:
     from domainbridge.core.clip import load_clip
     from domainbridge.index.search import search_index
 
     settings, names = compressed_settings(rows), class_names(data)
     clip, index = load_clip(settings), build_index(str(pool), settings)
-    found, seconds = timed(lambda: search_index(index, names, 1000, settings, clip))
-    return {"query s": seconds, "hits": sum(map(len, found)), "query peak GB": peak_gb()}
+    embeddings, figures = list(pool.glob("text_emb/*")), {}
+    states = {
+        COLD: [*embeddings, *index.parent.iterdir()],
+        "query s, embeddings on disk": embeddings,
+        "query s, all in memory": [],
+    }
+    for name, files in states.items():
+        found = []  # Freeing the last hits is no part of the next query.
+        uncache(files)
+        found, figures[name] = timed(partial(search_index, index, names, K, settings, clip))
+    figures |= {"hits": sum(map(len, found)), "query peak GB": peak_gb()}
+    exact = material.exact_rows(pool, clip.embed_texts(names).numpy()[::RECALL_STEP], K)
+    return figures | {f"recall@{K}": material.recall(material.rows_of(found[::RECALL_STEP]), exact)}
 
 
 def project(small: dict[str, float], large: dict[str, float], rows: int) -> dict[str, float]:
@@ -58,25 +72,26 @@ def project(small: dict[str, float], large: dict[str, float], rows: int) -> dict
     More lists are taken to slow a row's whole build, and to speed its search, in proportion.
     """
     steps, lists = WEB_ROWS / (0.9 * rows), choose_lists(WEB_ROWS) / choose_lists(rows)
-    build_s, query_s = (steps * (large[name] - small[name]) for name in ("build s", "query s"))
+    build_s, query_s = (steps * (large[name] - small[name]) for name in ("build s", COLD))
     return {
         "build hours": round(build_s * lists / 3600, 1),
-        "query s": round(small["query s"] + query_s / lists),
+        "query s": round(small[COLD] + query_s / lists),
         "index GB": round(large["index bytes a row"] * WEB_ROWS / 1e9, 1),
         "metadata GB": round(large["metadata bytes a row"] * WEB_ROWS / 1e9, 1),
     }
 
 
-def main() -> None:
-    given, figures = arguments(__doc__, rows=1_000_000), {}
-    for rows in (given.rows, 10 * given.rows):
-        pool = apart(derived_pool, given.data, rows)
-        figures[f"{rows} rows"] = apart(build, pool, rows) | apart(query, pool, rows, given.data)
-    figures["projected to 400M rows"] = project(*figures.values(), rows)
+def main(data: Path, rows: int = 1_000_000) -> None:
+    """Index and search pools derived from DATA's captions. The larger takes 12 GB, for a while."""
+    figures = {}
+    for size in (rows, 10 * rows):
+        pool = apart(material.derived_pool, data, size)
+        figures[f"{size} rows"] = apart(build, pool, size) | apart(query, pool, size, data)
+    figures["projected to 400M rows"] = project(*figures.values(), size)
     drop_index(str(pool))
     shutil.rmtree(pool)
-    save("scale", figures, given)
+    material.save("scale", figures)
 
 
 if __name__ == "__main__":
-    main()
+    typer.run(main)

@@ -6,13 +6,14 @@ Each caption is the start of one real caption joined to the end of another, so n
 import random
 from pathlib import Path
 
+import typer
+
 from domainbridge.core.settings import resolve_settings
 from domainbridge.core.storage import replacing
 from domainbridge.index.build import build_index, drop_index
 from domainbridge.index.search import search_index
 
-from .material import arguments, office_names, real_captions, save, timed, work_folder
-from .scale import peak_gb
+from .material import office_names, peak_gb, real_captions, save, timed, work_folder
 
 
 def derived_table(data: Path, rows: int) -> Path:
@@ -29,18 +30,18 @@ def derived_table(data: Path, rows: int) -> Path:
     return path
 
 
-def main() -> None:
-    given = arguments(__doc__, rows=3_000_000, k=1500)
-    table, names = str(derived_table(given.data, given.rows)), office_names(given.data)
+def main(data: Path, rows: int = 3_000_000, k: int = 1500) -> None:
+    """Index a table derived from DATA's captions, and search it twice."""
+    table, names = str(derived_table(data, rows)), office_names(data)
     settings = resolve_settings({"index.embed_rows": 0})
     drop_index(table)
     index, reading = timed(lambda: build_index(table, settings))
-    found, first = timed(lambda: search_index(index, names, given.k, settings))
-    _, again = timed(lambda: search_index(index, names, given.k, settings))
-    figures = {"rows": given.rows, "k": given.k, "hits": sum(map(len, found))}
+    found, first = timed(lambda: search_index(index, names, k, settings))
+    _, again = timed(lambda: search_index(index, names, k, settings))
+    figures = {"rows": rows, "k": k, "hits": sum(map(len, found))}
     figures |= {"index s": reading, "search s": first, "total s": round(reading + first, 2)}
-    save("shortlist", figures | {"search again s": again, "peak GB": peak_gb()}, given)
+    save("shortlist", figures | {"search again s": again, "peak GB": peak_gb()})
 
 
 if __name__ == "__main__":
-    main()
+    typer.run(main)
