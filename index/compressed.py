@@ -67,20 +67,22 @@ def compress(
 def search_segments(
     manifest: Manifest, store: Store, queries: np.ndarray, count: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Approximate scores and positions [Q, count]; -1 where there are too few."""
+    """Approximate scores and positions [Q, count], in no order; -1 where there are too few."""
     assert manifest.codec is not None
     quantiser = Quantiser.load(store.folder / manifest.codec.file)
     prepared, lists = quantiser.prepare(queries), len(quantiser.centres)
     # Whatever the pool's size, far more rows are scanned than are asked for.
     probes = min(lists, max(PROBES, math.ceil(20 * count * lists / manifest.rows)))
-    best = faiss.ResultHeap(len(queries), count, keep_max=True)
+    # The segments fill one heap for each query, so a later one has only to beat the best so far.
+    scores = np.full((len(queries), count), -np.inf, np.float32)
+    ids = np.full(scores.shape, -1)
     for segment in manifest.segments:
         index = faiss.read_index(str(store.folder / segment.file), faiss.IO_FLAG_MMAP_IFC)
-        index.nprobe = probes
-        scores, ids = index.search(prepared, count)
-        best.add_result(scores, _positions(ids, segment, manifest))
-    best.finalize()
-    return best.D + (queries @ quantiser.mean)[:, None], best.I
+        index.nprobe, index.parallel_mode = probes, index.PARALLEL_MODE_NO_HEAP_INIT
+        index.search(prepared, count, D=scores, I=ids)
+        new = ids >= 0  # Earlier rows are held as -2 - position, apart from the next one's ids.
+        ids[new] = -2 - _positions(ids[new], segment, manifest)
+    return scores + (queries @ quantiser.mean)[:, None], -2 - ids
 
 
 def _positions(ids: np.ndarray, segment: Segment, manifest: Manifest) -> np.ndarray:
@@ -88,7 +90,7 @@ def _positions(ids: np.ndarray, segment: Segment, manifest: Manifest) -> np.ndar
     members = np.array([number[key] for key in segment.parts])
     firsts = np.cumsum([0, *np.diff(manifest.starts)[members][:-1]])
     shifts = manifest.starts[members] - firsts
-    return np.where(ids < 0, -1, ids + shifts[np.searchsorted(firsts, ids, "right") - 1])
+    return ids + shifts[np.searchsorted(firsts, ids, "right") - 1]
 
 
 def _can_extend(earlier: Manifest, manifest: Manifest, code_bytes: int, store: Store) -> bool:

@@ -52,7 +52,8 @@ def make_hit(
 ) -> Hit:
     file = remote = None
     if url := row.get("url"):
-        origin = SECRETS.sub("", url).rstrip("?&")
+        # Few links can hold a secret, and the pattern takes longer than all the rest.
+        origin = (SECRETS.sub("", url) if "@" in url or "=" in url else url).rstrip("?&")
     else:
         place, offset, size = row.get("path", part.place), row.get("offset", 0), row.get("size")
         origin = place.removeprefix(root) + (f"/{row['member']}" if "member" in row else "")

@@ -1,14 +1,16 @@
 """Text-to-text search: the captions whose embeddings are nearest to a query's."""
 
+import gc
 import logging
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 
 from ..core.clip import Clip
 from ..core.errors import UserError
@@ -18,13 +20,13 @@ from .encoder import Encoder, release_encoder
 from .files import local_stamp
 from .hits import Hit, make_hit
 from .manifest import IndexedPart, Manifest, read_manifest
-from .neighbours import faiss, nearest
+from .neighbours import faiss, nearest, paired_products, side_by_side
 from .prebuilt import search_prebuilt
 from .remembered import caption_embeddings
 from .rows import take_rows, usable_rows
 from .shortlist import shortlist_size, word_shortlist
 from .store import Store
-from .vectors import unit
+from .vectors import BLOCK_ROWS, unit
 
 __all__ = ["Hit", "search_index"]
 log = logging.getLogger(__name__)
@@ -81,14 +83,29 @@ class _Pairs:
     def select(self, chosen: np.ndarray) -> "_Pairs":
         return _Pairs(self.queries[chosen], self.positions[chosen], self.scores[chosen])
 
+    def rescore(
+        self, span: slice, vectors: np.ndarray, rows: np.ndarray, queries: np.ndarray
+    ) -> None:
+        """Score a `span` of pairs, whose embeddings are `vectors[rows]`."""
+        self.scores[span] = paired_products(vectors, rows, queries, self.queries[span])
+
     def ranking(self) -> np.ndarray:
-        return np.lexsort((self.positions, -self.scores, self.queries))
+        """By query, then best first. The sort is stable, so ties stay in the pool's order."""
+        return np.lexsort((-self.scores, self.queries))
 
     def best(self, k: int) -> "_Pairs":
         order = self.ranking()
         queries = self.queries[order]
         ranks = np.arange(len(order)) - np.searchsorted(queries, queries)
         return self.select(np.sort(order[ranks < k]))
+
+
+class _Block(NamedTuple):
+    """A `span` of pairs that lie in one `part`, and their `rows` there."""
+
+    part: IndexedPart
+    span: slice
+    rows: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -106,11 +123,9 @@ class _Search:
         else:
             self._rerank(pairs, queries)
         pairs = pairs.best(k)
-        hits, found = list(self._hits(pairs)), [[] for _ in texts]
-        order = pairs.ranking()
-        for query, at in zip(pairs.queries[order].tolist(), order.tolist(), strict=True):
-            found[query].append(hits[at])
-        return found
+        hits = self._hits(pairs)
+        ends = np.cumsum(np.bincount(pairs.queries, minlength=len(texts)))
+        return [[hits[at] for at in own.tolist()] for own in np.split(pairs.ranking(), ends[:-1])]
 
     def _embed(self, texts: Sequence[str]) -> np.ndarray:
         return self.manifest.encoder.embed(texts, self.settings, self.clip)
@@ -136,57 +151,66 @@ class _Search:
         best.finalize()
         return _Pairs.of(best.I, best.D)
 
-    def _by_part(self, pairs: _Pairs) -> Iterator[tuple[IndexedPart, slice, np.ndarray]]:
-        """Each part that has pairs, with their span and rows. One part is open at a time."""
-        starts = self.manifest.starts
-        edges = np.searchsorted(pairs.positions, starts)
-        for at in np.flatnonzero(np.diff(edges)):
-            span = slice(edges[at], edges[at + 1])
-            yield self.manifest.parts[at], span, pairs.positions[span] - starts[at]
+    def _blocks(self, pairs: _Pairs, whole_parts: bool = False) -> Iterator[_Block]:
+        """All pairs in order, few enough at a time that their embeddings take little memory."""
+        starts, most = self.manifest.starts, sys.maxsize if whole_parts else BLOCK_ROWS
+        edges = np.searchsorted(pairs.positions, starts).tolist()
+        for at, part in enumerate(self.manifest.parts):
+            for first in range(edges[at], edges[at + 1], most):
+                span = slice(first, min(first + most, edges[at + 1]))
+                yield _Block(part, span, pairs.positions[span] - starts[at])
 
     def _usable(self, pairs: _Pairs) -> _Pairs:
         """A prebuilt index also holds the rows that were left out."""
         keep = np.zeros(len(pairs.positions), bool)
-        for part, span, rows in self._by_part(pairs):
+        for part, span, rows in self._blocks(pairs, whole_parts=True):
             keep[span] = part.usable == part.rows or usable_rows(part.open(self.store))[rows]
         return pairs.select(keep)
 
     def _rerank(self, pairs: _Pairs, queries: np.ndarray) -> None:
-        """Exact scores wherever the embeddings are at hand."""
-        for part, span, rows in self._by_part(pairs):
+        """Exact scores wherever the embeddings are at hand. Queries share many of their rows."""
+
+        def score(block: _Block) -> None:
+            part, span, rows = block
             if part.text and part.text.at_hand:
-                pairs.scores[span] = _cosines(
-                    part.text.mapped(), rows, queries, pairs.queries[span]
-                )
+                distinct, which = np.unique(rows, return_inverse=True)
+                pairs.rescore(span, part.text.take(distinct), which, queries)
+
+        side_by_side(score, self._blocks(pairs))
 
     def _score_captions(self, pairs: _Pairs, queries: np.ndarray) -> None:
-        tables = (take_rows(part.open(self.store), rows) for part, _, rows in self._by_part(pairs))
-        captions = [row["caption"] for table in tables for row in table]
-        encoder = self.manifest.encoder
+        blocks, encoder = list(self._blocks(pairs)), self.manifest.encoder
+        captions = [row["caption"] for block in blocks for row in self._records(block)]
         known = caption_embeddings(captions, self._embed, encoder, self.store, self.settings)
-        for query in np.unique(pairs.queries):
-            own = np.flatnonzero(pairs.queries == query)
-            vectors = np.stack([known[captions[at]] for at in own])
-            pairs.scores[own] = _cosines(vectors, np.arange(len(own)), queries, pairs.queries[own])
+        for _, span, rows in blocks:
+            vectors = unit(np.stack([known[caption] for caption in captions[span]]))
+            pairs.rescore(span, vectors, np.arange(len(rows)), queries)
 
-    def _hits(self, pairs: _Pairs) -> Iterator[Hit]:
+    def _records(self, block: _Block) -> list[dict[str, Any]]:
+        return take_rows(block.part.open(self.store), block.rows)
+
+    def _hits(self, pairs: _Pairs) -> list[Hit]:
         same_model = self.manifest.encoder == Encoder.of_run(self.settings)
-        for part, span, rows in self._by_part(pairs):
+
+        def make(block: _Block) -> list[Hit]:
+            part, span, rows = block
             images: Any = [None] * len(rows)
             if same_model and part.image and part.image.at_hand:
-                images = unit(part.image.mapped()[rows])
-            table, scores = take_rows(part.open(self.store), rows), pairs.scores[span].tolist()
-            for row, score, image in zip(table, scores, images, strict=True):
-                yield make_hit(row, score, image, part, self.manifest.root)
+                images = part.image.take(rows)
+            found = zip(self._records(block), pairs.scores[span].tolist(), images, strict=True)
+            return [make_hit(*one, part, self.manifest.root) for one in found]
+
+        with _collector_paused():
+            return list(chain.from_iterable(side_by_side(make, self._blocks(pairs))))
 
 
-def _cosines(
-    vectors: np.ndarray, rows: np.ndarray, queries: np.ndarray, owners: np.ndarray
-) -> np.ndarray:
-    """Each row against its owner among `queries`, pair by pair, so that equal rows tie exactly."""
-    scores, step = torch.empty(len(rows)), 1024
-    for start in range(0, len(rows), step):
-        span = slice(start, start + step)
-        chosen = torch.from_numpy(vectors[rows[span]]).float()
-        scores[span] = (F.normalize(chosen) * torch.from_numpy(queries[owners[span]])).sum(1)
-    return scores.nan_to_num().numpy()
+@contextmanager
+def _collector_paused() -> Generator[None]:
+    """Hits form no cycles, and looking for some as they pile up takes longer than making them."""
+    running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if running:
+            gc.enable()

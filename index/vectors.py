@@ -1,5 +1,7 @@
 """Read arrays of embeddings in blocks or by row, never whole."""
 
+import os
+import sys
 import zipfile
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager
@@ -38,8 +40,11 @@ class Vectors:
             for start in range(0, array.rows, BLOCK_ROWS):
                 yield start, array.read(start, start + BLOCK_ROWS)
 
-    def mapped(self) -> np.ndarray:
-        return np.asarray(np.load(self.place, mmap_mode="r"))
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        """The unit vectors of scattered `rows`. The array must be `at_hand`."""
+        array = np.load(self.place, mmap_mode="r")
+        _prefetch(self.place, array.offset + rows * array.strides[0], array.strides[0])
+        return unit(np.asarray(array[rows]))
 
     def copy_to(self, path: Path) -> None:
         with path.open("wb") as file:
@@ -76,6 +81,14 @@ class OpenVectors:
         if len(data) != count * size:
             raise ValueError("it ends early")
         return unit(np.frombuffer(data, self._dtype).reshape(count, self.width))
+
+
+def _prefetch(place: str, starts: np.ndarray, size: int) -> None:
+    """Ask for all rows at once: page faults would wait for each, and read hundreds around it."""
+    if sys.platform == "linux":
+        with reading(place) as file:
+            for start in starts.tolist():
+                os.posix_fadvise(file.fileno(), start, size, os.POSIX_FADV_WILLNEED)
 
 
 def unit(vectors: np.ndarray) -> np.ndarray:

@@ -1,7 +1,9 @@
 """Exact, compressed and shortlisted search, each against a plain one."""
 
+import gc
 import shutil
 
+import faiss
 import numpy as np
 import pytest
 
@@ -10,7 +12,8 @@ from domainbridge.index import compressed, search, shortlist
 from domainbridge.index.build import build_index
 from domainbridge.index.manifest import read_manifest
 from domainbridge.index.quantiser import NEARNESS, Quantiser
-from domainbridge.index.vectors import unit
+from domainbridge.index.store import Store
+from domainbridge.index.vectors import Vectors, unit
 from tests.index.making import CAPTIONS, url_of, write_numbered, write_parquet
 
 
@@ -32,6 +35,7 @@ def test_each_query_gets_the_plain_result(
     tmp_path, configure, clip, embed, exact_rows, monkeypatch
 ):
     monkeypatch.setattr(search, "RERANK_SPARE", 0)
+    monkeypatch.setattr(search, "BLOCK_ROWS", 7)
     for part in range(3):
         write_numbered(tmp_path, part, range(200 * part, 200 * part + 200), embed)
     settings, texts = configure(exact_rows=exact_rows), ["mug", "a wild horse", CAPTIONS[599]]
@@ -40,6 +44,14 @@ def test_each_query_gets_the_plain_result(
         expected = plain_search(embed, range(600), text, 10)
         assert scores_of(hits) == pytest.approx(expected, abs=1e-3)
         assert [hit.score for hit in hits] == sorted(scores_of(hits).values(), reverse=True)
+
+
+def test_a_query_without_hits_keeps_its_place(tmp_path, configure, clip):
+    write_table(tmp_path / "t.parquet", ["mug", "bike"])
+    settings, texts = configure(embed_rows=0), ["zebra", "bike", "yak", "mug", "emu"]
+    found = search.search_index(build_index(str(tmp_path), settings), texts, 5, settings, clip)
+    assert [[hit.caption for hit in hits] for hits in found] == [[], ["bike"], [], ["mug"], []]
+    assert gc.isenabled()
 
 
 def test_equal_captions_come_in_the_pools_order(tmp_path, find):
@@ -62,6 +74,38 @@ def test_parts_come_and_go_without_a_rebuild(tmp_path, configure, embed, find, m
     assert [len(segment.parts) for segment in after.segments] == [2, 1]
     expected = plain_search(embed, range(450), "mug", 20)
     assert scores_of(find(tmp_path, "mug", 20, exact_rows=0)) == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("count", [25, 700])
+def test_segments_that_share_a_heap_give_the_best_of_separate_searches(
+    tmp_path, configure, embed, monkeypatch, count
+):
+    monkeypatch.setattr(compressed, "SEGMENT_ROWS", 200)
+    for part in range(3):
+        write_numbered(tmp_path, part, range(200 * part, 200 * part + 200), embed)
+    index, queries = build_index(str(tmp_path), configure(exact_rows=0)), embed(CAPTIONS[::250])
+    manifest = read_manifest(index)
+    quantiser = Quantiser.load(index.parent / manifest.codec.file)
+    plain = np.repeat((queries @ quantiser.mean)[:, None], 600, axis=1)
+    for at, segment in enumerate(manifest.segments):
+        alone = faiss.read_index(str(index.parent / segment.file))
+        alone.nprobe = alone.nlist
+        scores, ids = alone.search(quantiser.prepare(queries), 200)
+        plain[np.arange(3)[:, None], 200 * at + ids] += scores
+    found = compressed.search_segments(manifest, Store(index.parent), queries, count)
+    for expected, scores, positions in zip(plain, *found, strict=True):
+        real = positions != -1
+        assert len(set(positions[real])) == min(count, 600)
+        assert scores[real] == pytest.approx(expected[positions[real]], abs=1e-6)
+        assert scores[real].min() == pytest.approx(np.sort(expected)[-count:][0], abs=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["<f2", "<f4", ">f8"])
+def test_scattered_rows_equal_those_of_the_whole_array(tmp_path, dtype):
+    array, rows = np.random.default_rng(0).normal(size=(900, 33)), np.array([0, 5, 5, 417, 899])
+    np.save(tmp_path / "a.npy", array.astype(dtype))
+    expected = array[rows] / np.linalg.norm(array[rows], axis=1, keepdims=True)
+    assert Vectors(str(tmp_path / "a.npy")).take(rows) == pytest.approx(expected, abs=1e-3)
 
 
 def test_another_encoder_gets_its_own_quantiser(tmp_path, configure, tiny):
