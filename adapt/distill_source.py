@@ -54,7 +54,8 @@ def source_logits(job: Job, source: Classifier) -> Tensor:
         return source.logits(source.embeddings(job.sample))
     noisy, parts = copy.deepcopy(body.module).train(), []
     for rows in torch.arange(len(job.sample)).tensor_split(len(job.sample) // 2):
-        crops = [body.preprocess.read(job.sample[row].read()) for row in rows]
+        images = (job.sample[row].image(body.preprocess.decode_side) for row in rows)
+        crops = list(map(body.preprocess.crop, images))
         with body.compute.autocast():
             parts.append(noisy(body.normalise(crops)).float().cpu())
     return source.logits(torch.cat(parts))

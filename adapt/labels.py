@@ -11,7 +11,6 @@ from torch import Tensor
 
 from ..core.classes import UNKNOWN
 from ..core.clip import Clip, load_clip
-from ..core.errors import UserError
 from ..core.features import Features
 from ..core.graph import group_means
 from ..core.job import Job
@@ -118,8 +117,6 @@ def hold_out(labels: Tensor, share: float, seed: int) -> Tensor:
 
 
 def _unrefined(job: Job, clip: Clip) -> Consensus:
-    if job.settings.open_set:
-        raise UserError("--open-set needs label refinement: set refine.enabled=true.")
     beliefs = refined_zero_shot(job, clip)
     panel = Panel(1.0, [1.0] * len(job.source_models), [])
     return Consensus(beliefs, torch.arange(len(beliefs)), torch.arange(0), panel, panel.sources)

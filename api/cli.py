@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import json
 import sys
 import textwrap
@@ -44,6 +45,8 @@ ConfigFile = Annotated[Path, Option(help="The file of domains and schedules.")]
 
 def main(arguments: Sequence[str] | None = None) -> None:
     atexit.register(gc.freeze)  # Collecting torch's objects on the way out takes a second.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name that it cannot show is no error.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name="domainbridge")
     except Exception as error:
@@ -165,7 +168,7 @@ def predict(
     with showing_work():
         predicted = api.predict(model, images, out, classes=classes, settings=chosen)
     _say(*(f"Skipped {name}: {reason}" for name, reason in predicted.skipped.items()))
-    _say(f"Wrote {predicted.count:,} predictions to {out}; skipped: {len(predicted.skipped):,}.")
+    _say(f"Wrote {out}. Predicted: {predicted.count:,}; skipped: {len(predicted.skipped):,}.")
 
 
 @app.command()

@@ -98,15 +98,21 @@ def train_source(
     Returns a summary, which is also saved there as `training.json`. `out` must be new, empty, or
     an unaltered result of this function, which stays whole until the new model is.
     """
+    from ..core.classes import Classes
     from ..core.labelled import read_labelled
+    from ..flows.caches import prune_caches
     from ..flows.source_folder import check_folder, replace_model
 
     settings, folder = as_settings(settings), as_path(out).resolve()
     check_folder(folder)
-    list(read_labelled(as_path(labelled)))  # Its mistakes need not wait for torch.
+    # These mistakes need not wait for torch.
+    Classes.from_labels(sorted({label for _, label in read_labelled(as_path(labelled))}))
     from ..adapt.source import train_source
 
-    return replace_model(folder, partial(train_source, as_path(labelled), settings))
+    try:
+        return replace_model(folder, partial(train_source, as_path(labelled), settings))
+    finally:
+        prune_caches(settings)
 
 
 def export(

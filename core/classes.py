@@ -61,11 +61,6 @@ class Classes:
     def __len__(self) -> int:
         return len(self.labels)
 
-    @property
-    def names(self) -> list[str]:
-        """Each class's main phrase."""
-        return [phrases[0] for phrases in self.phrases]
-
     @classmethod
     def from_labels(cls, labels: Sequence[str]) -> "Classes":
         return cls(tuple(labels), tuple((plain(label),) for label in labels))

@@ -107,8 +107,9 @@ class Clip(Backbone):
         tower = (value for name, value in self.model.named_parameters() if "visual." not in name)
         key = key_of(texts, self.weights.model_cfg, self.compute.device.type, weights_key(tower))
         shelf = Shelf("texts")
-        if (embeddings := shelf.get(key)) is None:
-            shelf.put(key, embeddings := self.embed_texts(texts))
+        if (stored := shelf.get(key)) is None:
+            shelf.put(key, stored := self.embed_texts(texts).numpy())
+        embeddings = torch.from_numpy(stored)
         groups = embeddings.view(len(prompts), -1, embeddings.shape[1]).split(
             [len(group) for group in phrases], dim=1
         )

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import astuple
 
 import numpy as np
@@ -13,7 +12,7 @@ from .backbone import Backbone
 from .progress import track
 from .scan import Picture
 from .shelf import Shelf
-from .storage import home, key_of
+from .storage import key_of
 
 FORMAT = 1
 """Part of every key. Raise it when decoding, preprocessing or an encoder's arithmetic changes."""
@@ -42,7 +41,7 @@ class Features:
         found = {picture.digest: shelf.get(picture.digest) for picture in pictures}
         missing = list({p.digest: p for p in pictures if found[p.digest] is None}.values())
         for batch in self._batches(missing):
-            rows = self.backbone.run_tail(self._trunk_outputs(batch, keep_trunk))
+            rows = self.backbone.run_tail(self._trunk_outputs(batch, keep_trunk)).numpy()
             for picture, row in zip(batch, rows, strict=True):
                 shelf.put(picture.digest, row)
                 found[picture.digest] = row
@@ -74,7 +73,7 @@ class Features:
         rows = [self._hidden.get(picture.digest) for picture in pictures]
         if missing := [at for at, row in enumerate(rows) if row is None]:
             computed = self.backbone.run_trunk(self._crops([pictures[at] for at in missing]))
-            for at, row in zip(missing, computed, strict=True):
+            for at, row in zip(missing, computed.numpy(), strict=True):
                 if keep:
                     self._hidden.put(pictures[at].digest, row)
                 rows[at] = row
@@ -83,10 +82,14 @@ class Features:
     def _crops(
         self, pictures: Sequence[Picture], views: np.random.Generator | None = None
     ) -> list[np.ndarray]:
-        read = self.backbone.preprocess.read
+        preprocess = self.backbone.preprocess
+
+        def crop(picture: Picture, view: np.random.Generator | None) -> np.ndarray:
+            return preprocess.crop(picture.image(preprocess.decode_side), view)
+
         each = views.spawn(len(pictures)) if views else [None] * len(pictures)
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            return list(pool.map(lambda picture, view: read(picture.read(), view), pictures, each))
+            return list(pool.map(crop, pictures, each))
 
     def _batches(self, pictures: Sequence[Picture]) -> Iterator[Sequence[Picture]]:
         size = self.backbone.compute.batch_size
@@ -95,20 +98,6 @@ class Features:
             yield pictures[start : start + size]
 
 
-def _stack(rows: Sequence[Tensor | None]) -> Tensor:
-    return torch.stack([row for row in rows if row is not None]) if rows else torch.empty(0, 0)
-
-
-def prune_features(limit_gb: float) -> None:
-    """Delete the least recently used entries until the store fits in `limit_gb`."""
-    entries = []
-    for path in (home() / "cache" / "features").glob("*/*"):
-        with suppress(FileNotFoundError):
-            stat = path.stat()
-            entries.append((stat.st_mtime, stat.st_size, path))
-    excess = sum(size for _, size, _ in entries) - limit_gb * 1e9
-    for _, size, path in sorted(entries):
-        if excess <= 0:
-            break
-        path.unlink(missing_ok=True)
-        excess -= size
+def _stack(rows: Sequence[np.ndarray | None]) -> Tensor:
+    present = [row for row in rows if row is not None]
+    return torch.from_numpy(np.stack(present)) if rows else torch.empty(0, 0)

@@ -21,7 +21,7 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MA
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF", "PPM")
 MAX_PIXELS = 120_000_000
 DECODE_SIDE = 448
-"""Large JPEGs are decoded at a reduced size, never below this many pixels a side."""
+"""Images whose shorter side is at least twice this many pixels are reduced to it."""
 
 
 class _Budget:
@@ -62,7 +62,7 @@ def decode(data: bytes, min_side: int = DECODE_SIDE) -> Image.Image:
 
 
 def _load(image: Image.Image, min_side: int) -> Image.Image:
-    pixels = image.width * image.height
+    pixels, large = image.width * image.height, min(image.size) >= 2 * min_side
     if pixels > MAX_PIXELS:
         raise Image.DecompressionBombError
     image.draft("RGB", (min_side, min_side))
@@ -71,7 +71,13 @@ def _load(image: Image.Image, min_side: int) -> Image.Image:
         image.load()
         with suppress(Exception):  # Broken EXIF is no reason to lose the picture.
             ImageOps.exif_transpose(image, in_place=True)
-        return to_rgb(image)
+        return _reduce(to_rgb(image), min_side) if large else to_rgb(image)
+
+
+def _reduce(image: Image.Image, side: int) -> Image.Image:
+    scale = side / min(image.size)
+    size = round(scale * image.width), round(scale * image.height)
+    return image.resize(size, Image.Resampling.HAMMING, reducing_gap=1.5)
 
 
 def holds_image(path: Path) -> bool:
@@ -123,6 +129,10 @@ class Preprocess:
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
 
+    @property
+    def decode_side(self) -> int:
+        return max(DECODE_SIDE, self.resize)
+
     def crop(self, image: Image.Image, view: np.random.Generator | None = None) -> np.ndarray:
         """The model's view of `image` as uint8 [size, size, 3]; with `view`, a random one."""
         short = min(image.size)
@@ -139,6 +149,6 @@ class Preprocess:
         pixels = np.asarray(image.resize((self.size, self.size), resample, box))
         return pixels[:, ::-1] if view is not None and view.random() < 0.5 else pixels
 
-    def read(self, data: bytes, view: np.random.Generator | None = None) -> np.ndarray:
+    def read(self, data: bytes) -> np.ndarray:
         """Decode and crop."""
-        return self.crop(decode(data, max(DECODE_SIDE, self.resize)), view)
+        return self.crop(decode(data, self.decode_side))

@@ -5,11 +5,14 @@ import sqlite3
 from collections.abc import Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 
+from PIL import Image
+
+from .decoded import Decoded
 from .errors import UnreadableImage, UserError
-from .images import decode
+from .images import DECODE_SIDE, decode
 from .progress import track
 from .sources import ImageFile, Images, list_images
 from .storage import digest, home, key_of
@@ -23,6 +26,13 @@ class Picture:
 
     file: ImageFile
     digest: str
+    decoded: Decoded = field(default_factory=Decoded, compare=False, repr=False)
+
+    def image(self, min_side: int = DECODE_SIDE) -> Image.Image:
+        """`decode` of these bytes, which for a large file runs only once."""
+        if min_side != DECODE_SIDE:
+            return decode(self.read(), min_side)
+        return self.decoded.get(self.digest) or _decode(self.read(), self.digest, self.decoded)
 
     def read(self) -> bytes:
         """The bytes that were scanned: features must never be stored under another's digest."""
@@ -74,10 +84,11 @@ def scan_files(files: Iterable[ImageFile]) -> Scan:
     """Read only the files that have changed since they were last scanned."""
     files = list(files)
     stamps = {file: _stamp(file) for file in files}
-    digests, skipped = _recall(stamps), {}
+    digests, skipped, decoded = _recall(stamps), {}, Decoded()
     unseen = [file for file in stamps if file not in digests]
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        outcomes = track(pool.map(_inspect, unseen), "Reading images", len(unseen))
+        inspected = pool.map(partial(_inspect, decoded=decoded), unseen)
+        outcomes = track(inspected, "Reading images", len(unseen))
         for (name, reason), file in zip(outcomes, unseen, strict=True):
             if name:
                 digests[file] = name
@@ -87,7 +98,8 @@ def scan_files(files: Iterable[ImageFile]) -> Scan:
         memory.execute(_SCHEMA)
         fresh = [(*stamps[file], digests[file]) for file in unseen if file in digests]
         memory.executemany("INSERT OR REPLACE INTO scans VALUES (?, ?, ?)", fresh)
-    return Scan(tuple(Picture(file, digests[file]) for file in files if file in digests), skipped)
+    pictures = (Picture(file, digests[file], decoded) for file in files if file in digests)
+    return Scan(tuple(pictures), skipped)
 
 
 def _recall(stamps: dict[ImageFile, tuple[str, str]]) -> dict[ImageFile, str]:
@@ -100,14 +112,19 @@ def _recall(stamps: dict[ImageFile, tuple[str, str]]) -> dict[ImageFile, str]:
     return digests
 
 
-def _inspect(file: ImageFile) -> tuple[str | None, str | None]:
+def _inspect(file: ImageFile, decoded: Decoded) -> tuple[str | None, str | None]:
     """The file's digest, or else the reason to skip it."""
     try:
-        data = file.read()
-        decode(data)  # As the models will: a smaller size could be had from a sound thumbnail.
+        name = digest(data := file.read())
+        _decode(data, name, decoded)  # In full: a smaller size could come from a sound thumbnail.
     except (UnreadableImage, OSError) as error:
         return None, reason_to_skip(error)
-    return digest(data), None
+    return name, None
+
+
+def _decode(data: bytes, name: str, decoded: Decoded) -> Image.Image:
+    decoded.offer(name, image := decode(data), len(data))
+    return image
 
 
 def reason_to_skip(error: Exception) -> str:

@@ -1,38 +1,70 @@
 """Disposable arrays on disk: an entry that is missing or damaged is simply not found."""
 
-import io
 import os
-import zlib
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
-import torch
-from torch import Tensor
+import xxhash
+from safetensors.numpy import load, save
 
 from .storage import home, replacing
+
+CHECKSUM = 8
+BLOCK = 4096
+"""The smallest piece of a disk that a file takes."""
+
+
+def _root() -> Path:
+    return home() / "cache" / "features"
 
 
 class Shelf:
     """One checksummed array per key, dated by its last use."""
 
     def __init__(self, name: str) -> None:
-        self.folder = home() / "cache" / "features" / name
+        self.folder = _root() / name
 
     def has(self, key: str) -> bool:
         return (self.folder / key).exists()
 
-    def get(self, key: str) -> Tensor | None:
+    def get(self, key: str) -> np.ndarray | None:
         path = self.folder / key
         try:
-            data = path.read_bytes()
+            with path.open("rb", buffering=0) as file:
+                checksum, data = file.read(CHECKSUM), file.read()
             os.utime(path)
         except OSError:
             return None
-        if len(data) <= 4 or zlib.crc32(data[4:]).to_bytes(4) != data[:4]:
-            return None
-        return torch.from_numpy(np.load(io.BytesIO(data[4:])))
+        return load(data)["row"] if xxhash.xxh3_64_digest(data) == checksum else None
 
-    def put(self, key: str, row: Tensor) -> None:
-        buffer = io.BytesIO()
-        np.save(buffer, row.numpy())
+    def put(self, key: str, row: np.ndarray) -> None:
+        data = save({"row": np.ascontiguousarray(row)})
         with replacing(self.folder / key) as temporary:
-            temporary.write_bytes(zlib.crc32(buffer.getbuffer()).to_bytes(4) + buffer.getvalue())
+            temporary.write_bytes(xxhash.xxh3_64_digest(data) + data)
+        _grown().touch()
+
+
+def _grown() -> Path:
+    """Present while there are entries that no pruning has counted."""
+    return _root() / ".grown"
+
+
+def prune_shelves(limit_gb: float) -> None:
+    """Delete the least recently used entries until all shelves together fit in `limit_gb`."""
+    try:
+        _grown().unlink()
+    except FileNotFoundError:
+        return
+    entries = []
+    for folder in filter(Path.is_dir, _root().iterdir()):
+        for entry in os.scandir(folder):
+            with suppress(FileNotFoundError):
+                stat = entry.stat()
+                entries.append((stat.st_mtime, stat.st_size + -stat.st_size % BLOCK, entry.path))
+    excess = sum(size for _, size, _ in entries) - limit_gb * 1e9
+    for _, size, path in sorted(entries):
+        if excess <= 0:
+            break
+        Path(path).unlink(missing_ok=True)
+        excess -= size

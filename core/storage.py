@@ -59,11 +59,3 @@ def read_json(path: Path, format_version: int | None = None) -> dict[str, Any]:
     if format_version is not None and record.get("format", 0) > format_version:
         raise UserError(f"{path} was written by a newer domainbridge: upgrade to read it.")
     return record
-
-
-def read_text(path: Path) -> str:
-    """Read a text file that a user wrote."""
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text: save it as UTF-8.") from error

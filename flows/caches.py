@@ -1,12 +1,12 @@
 """Bound the caches that every run adds to."""
 
-import sys
 import time
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from ..core.settings import Settings
+from ..core.shelf import prune_shelves
 from ..core.storage import home
 from .files import discard
 
@@ -22,9 +22,7 @@ def mark_used(models: Iterable[Path]) -> None:
 
 def prune_caches(settings: Settings) -> None:
     """Keep `cache_gb` of features, and the converted source models that were used last."""
-    # A process that never loaded the feature store added nothing to it.
-    if features := sys.modules.get("domainbridge.core.features"):
-        features.prune_features(settings.cache_gb)
+    prune_shelves(settings.cache_gb)
     with suppress(FileNotFoundError):  # Another run is at it too.
         folders = filter(Path.is_dir, (home() / "cache" / "models").iterdir())
         dated = sorted(((folder.stat().st_mtime, folder) for folder in folders), reverse=True)

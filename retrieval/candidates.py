@@ -12,7 +12,6 @@ from torch import Tensor
 
 from ..core.clip import Clip
 from ..core.features import Features
-from ..core.images import decode
 from ..core.job import Job
 from ..core.scan import Picture, scan_files
 from ..core.sources import ImageFile
@@ -48,7 +47,7 @@ class Candidate:
         return self.picture
 
     def image(self) -> Image.Image:
-        return decode(self.fetched.read())
+        return self.fetched.image()
 
 
 def embeddings_of(candidates: Sequence[Candidate]) -> Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import compress
+from itertools import compress, islice
 
 import torch
 from torch import Tensor
@@ -78,7 +78,7 @@ def finish(job: Job, queries: Queries, funnel: Funnel, fetched: list[Candidate])
         fetched = _apply_own(keep, fetched, job.classes.labels[funnel.label], funnel.alpha)
         funnel.left["custom"] = fetched
     distinct = duplicate_filter(fetched, job.sample, queries.target)
-    funnel.left["kept"] = distinct[: job.settings.retrieval.per_class]
+    funnel.left["kept"] = list(islice(distinct, job.settings.retrieval.per_class))
 
 
 def _ranked(candidates: Sequence[Candidate], query: Tensor, by_style: bool) -> list[Candidate]:

@@ -4,8 +4,9 @@ Embeddings alone cannot tell a copy: recompressing a photo can take its cosine d
 different line drawings of one thing often exceed 0.97. So they name suspects, and pixels decide.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import compress
 
 import numpy as np
 import torch
@@ -13,7 +14,6 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from ..core.images import decode
 from ..core.scan import Picture
 from .candidates import Candidate, embeddings_of
 
@@ -25,24 +25,25 @@ SIDE = 16
 
 def duplicate_filter(
     candidates: Sequence[Candidate], target: Sequence[Picture], target_embeddings: Tensor
-) -> list[Candidate]:
-    """The `candidates` that copy neither an earlier one nor a `target` image."""
+) -> Iterator[Candidate]:
+    """The `candidates` that copy neither an earlier one nor a `target` image.
+
+    Pixels are compared only for as many as the caller takes.
+    """
     if not candidates:
-        return []
+        return
     images, pictures = embeddings_of(candidates), [one.fetched for one in candidates]
     earlier = _suspects((images @ images.T).tril(-1), pictures)
     in_target = _suspects(images @ target_embeddings.T, target)
-    return [
-        one
-        for one, *suspects in zip(candidates, earlier, in_target, strict=True)
-        if not any(_same(one.fetched, other) for group in suspects for other in group)
-    ]
+    for one, *suspects in zip(candidates, earlier, in_target, strict=True):
+        if not any(_same(one.fetched, other) for group in suspects for other in group):
+            yield one
 
 
 def _suspects(cosines: Tensor, pictures: Sequence[Picture]) -> list[list[Picture]]:
     nearest = cosines.topk(min(SUSPECTS, len(pictures)))
-    rows = zip(nearest.indices, nearest.values > SUSPECT_COSINE, strict=True)
-    return [[pictures[at] for at in row[close].tolist()] for row, close in rows]
+    rows = zip(nearest.indices.tolist(), (nearest.values > SUSPECT_COSINE).tolist(), strict=True)
+    return [[pictures[at] for at in compress(row, close)] for row, close in rows]
 
 
 def _same(one: Picture, other: Picture) -> bool:
@@ -52,6 +53,6 @@ def _same(one: Picture, other: Picture) -> bool:
 @lru_cache(maxsize=4096)
 def _pattern(picture: Picture) -> Tensor:
     """A tiny version of the image, scaled so that a dot product is a correlation."""
-    small = decode(picture.read(), 8 * SIDE).resize((SIDE, SIDE), Image.Resampling.BILINEAR)
+    small = picture.image().resize((SIDE, SIDE), Image.Resampling.BILINEAR)
     pixels = torch.from_numpy(np.array(small, np.float32))
     return F.normalize((pixels - pixels.mean((0, 1))).flatten(), dim=0)

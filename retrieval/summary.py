@@ -60,6 +60,7 @@ def write_summary(
         by_class[job.classes.labels[funnel.label]].append(funnel)
     kept = {label: _ids(group, "kept") for label, group in by_class.items()}
     (out / "thumbnails").mkdir(exist_ok=True)
+    mean = F.normalize(queries.target.mean(0), dim=0).double()
     summary = {
         "format": FORMAT,
         "alphas": [str(alpha) for alpha in queries.stylised],
@@ -69,10 +70,7 @@ def write_summary(
         "k": k,
         "candidates": len(_ids(funnels, "t2t")),
         "images": len(_ids(funnels, "kept")),
-        "target_mean": F.normalize(queries.target.mean(0), dim=0)
-        .double()
-        .round(decimals=6)
-        .tolist(),
+        "target_mean": mean.round(decimals=6).tolist(),
         "download_failures": failures,
         "notes": [*notes, *_notes(kept)],
         "galleries": [

@@ -2,11 +2,18 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat
+from pydantic_core import PydanticCustomError
 
 from .base import Section
 
 Side = Annotated[int, Field(ge=8, le=2048)]
+
+
+def _with_slot(prompt: str) -> str:
+    if "{}" not in prompt:
+        raise PydanticCustomError("prompt", "put {} where the class name goes")
+    return prompt
 
 
 class ClipSettings(Section):
@@ -16,7 +23,7 @@ class ClipSettings(Section):
     """An open_clip ViT: a built-in name, `hf-hub:REPO` or `local-dir:FOLDER`."""
     pretrained: str = "openai"
     """The open_clip tag or checkpoint file of a built-in name."""
-    prompt: Annotated[str, Field(pattern=r"\{\}")] = "a photo of a {}."
+    prompt: Annotated[str, AfterValidator(_with_slot)] = "a photo of a {}."
     """The text around each class name, which replaces `{}`."""
 
 

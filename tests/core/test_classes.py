@@ -52,8 +52,8 @@ def test_a_table_that_does_not_say_where_the_names_are_is_refused(read):
 
 def test_names_that_look_like_headings_or_numbering_can_be_had(read):
     assert read("label\nclass:\n7 up").labels == ("label", "class", "7 up")
-    assert read("1_star\n2_stars").names == ["1 star", "2 stars"]
-    assert read("0: cat\n1: dog").names == ["cat", "dog"]
+    assert read("1_star\n2_stars").phrases == (("1 star",), ("2 stars",))
+    assert read("0: cat\n1: dog").phrases == (("cat",), ("dog",))
 
 
 def test_punctuation_stays_in_a_name(read):

@@ -7,10 +7,11 @@ import torch
 
 from domainbridge.core.compute import Compute
 from domainbridge.core.errors import UserError
-from domainbridge.core.features import Features, prune_features
+from domainbridge.core.features import Features
 from domainbridge.core.images import Preprocess
 from domainbridge.core.network import Network
 from domainbridge.core.scan import Picture, scan_images
+from domainbridge.core.shelf import BLOCK, prune_shelves
 
 CPU = Compute(torch.device("cpu"), torch.float32)
 SMALL = Preprocess(32, 36)
@@ -96,5 +97,5 @@ def test_pruning_keeps_what_was_used_last(pictures, fresh_home):
     for entry in entries(fresh_home):
         os.utime(entry, (1, 1))
     features.embeddings(pictures[:3])
-    prune_features(3.5 * entry.stat().st_size / 1e9)
+    prune_shelves(3.5 * BLOCK / 1e9)
     assert {entry.name for entry in entries(fresh_home)} == {one.digest for one in pictures[:3]}

@@ -90,9 +90,16 @@ def test_line_art_on_transparency_stays_visible(mode, ink, paper):
     assert (image.getpixel((1, 1)), image.getpixel((3, 3))) == ((ink,) * 3, (paper,) * 3)
 
 
-def test_a_phone_photo_is_decoded_small():
-    image = decode(saved(Image.new("L", (8160, 6120), 90), "JPEG"))
-    assert image.size == (1020, 765) and image.getpixel((9, 9)) == (90, 90, 90)
+@pytest.mark.parametrize(("form", "size"), [("JPEG", (8160, 6120)), ("PNG", (1600, 1200))])
+def test_a_large_photo_is_decoded_small(form, size):
+    image = decode(saved(Image.new("L", size, 90), form))
+    assert image.size == (597, 448) and image.getpixel((9, 9)) == (90, 90, 90)
+
+
+def test_reducing_hardly_changes_what_a_model_sees():
+    photo = Image.effect_noise((90, 60), 60).resize((2700, 1800), Image.Resampling.BICUBIC)
+    plain = Preprocess().crop(photo.convert("RGB")).astype(int)
+    assert np.abs(Preprocess().read(saved(photo, "BMP")) - plain).mean() < 1.5
 
 
 @pytest.mark.parametrize("size", [(1, 1), (8, 8), (3, 20_000), (20_000, 1)])

@@ -1,9 +1,11 @@
 import os
+import pickle
 import shutil
 
 import pytest
 from PIL import Image
 
+from domainbridge.core import decoded, scan
 from domainbridge.core.errors import UserError
 from domainbridge.core.images import decode
 from domainbridge.core.scan import scan_files, scan_images
@@ -51,3 +53,38 @@ def test_a_damaged_memory_is_started_afresh(tmp_path, paint, fresh_home):
     memory.write_bytes(b"damaged" * 1000)
     assert scan_images(tmp_path / "images") == first
     assert memory.read_bytes().startswith(b"SQLite")
+
+
+@pytest.fixture
+def photos(tmp_path):
+    """Two files that are large enough to be kept decoded."""
+    (folder := tmp_path / "photos").mkdir()
+    for name, size in (("a.bmp", (1000, 900)), ("b.bmp", (300, 400))):
+        Image.effect_noise(size, 60).convert("RGB").save(folder / name)
+    return folder
+
+
+@pytest.fixture
+def decodings(monkeypatch):
+    calls = []
+    monkeypatch.setattr(scan, "decode", lambda *given: calls.append(1) or decode(*given))
+    return calls
+
+
+def test_a_large_file_is_decoded_once_and_leaves_no_copy(photos, fresh_home, decodings):
+    for scans in (1, 2):  # The second one recalls the digests, and decodes on first use.
+        for picture in scan_images(photos).pictures * 3:
+            assert picture.image().tobytes() == decode(picture.read()).tobytes()
+        assert len(decodings) == 2 * scans
+    assert [path.suffix for path in fresh_home.rglob("*") if path.is_file()] == [".sqlite"]
+
+
+def test_past_the_bound_a_file_is_decoded_each_time(photos, fresh_home, decodings, monkeypatch):
+    monkeypatch.setattr(decoded, "MAX_BYTES", 3 * 300 * 400)
+    sizes = [picture.image().size for picture in scan_images(photos).pictures * 2]
+    assert sizes == [(498, 448), (300, 400)] * 2 and len(decodings) == 2 + 2
+
+
+def test_a_picture_can_go_to_another_process(photos):
+    picture = scan_images(photos).pictures[0]
+    assert pickle.loads(pickle.dumps(picture)).image().tobytes() == picture.image().tobytes()

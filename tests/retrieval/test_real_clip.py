@@ -79,7 +79,7 @@ def test_rescaled_copies_go_but_other_drawings_of_one_thing_stay(candidates):
     kept = duplicate_filter(
         [photos[1], *copies, filled], [one.fetched for one in target], embeddings_of(target)
     )
-    assert kept == [photos[1], filled]
+    assert list(kept) == [photos[1], filled]
 
 
 def kinds(relevant):
