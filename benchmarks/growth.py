@@ -1,4 +1,4 @@
-"""Every command at a small and a large size, from the command line and from Python.
+"""Every command at a small and a large size, from the command line, Python and a deployment.
 
 python -m benchmarks.growth
 
@@ -7,8 +7,12 @@ work. Each interface starts from an empty home; Python makes all its calls in on
 """
 
 import json
+import os
+import socket
+import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -25,6 +29,17 @@ SIZES = {"200 images, 10 classes": (20, 10), "20,010 images, 345 classes": (58, 
 POOL_PER_CLASS = 6
 KEEP_EVERYTHING = {"retrieval.relevance_filter": False, "retrieval.concept_filter": False}
 """Random weights would fail the filters that need meaning, and leave nothing to train on."""
+CONFIG = """
+pool.source = "pool"
+domains.timed = {images = "images", classes = "classes.txt", out = "deployed/out"}
+[settings]
+"""
+DEPLOYED = {
+    "index": "build-index",
+    "build-aux": "build-aux",
+    "finetune and distill": "adapt",
+    "run, with nothing to do": "adapt",
+}
 
 
 def lay_out(folder: Path, per_class: int, classes: int) -> None:
@@ -98,6 +113,28 @@ def in_python(data: Path, settings: dict[str, Any]) -> dict[str, float]:
     return seconds
 
 
+def as_deployments(data: Path, settings: dict[str, Any]) -> dict[str, float]:
+    """From `prefect deployment run` to its end, under a `serve` that is already up."""
+    lines = [f"{key} = {json.dumps(value)}\n" for key, value in settings.items()]
+    (config := data / "domainbridge.toml").write_text(CONFIG + "".join(lines))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    environment = os.environ | {"DOMAINBRIDGE_HOME": str(data / "deployed/home")}
+    serve = [COMMAND, "serve", "--config", config, "--port", str(port)]
+    trigger = [COMMAND.with_name("prefect"), "deployment", "run", "--watch", "--watch-interval=1"]
+    client = {"PREFECT_API_URL": f"http://127.0.0.1:{port}/api", "DO_NOT_TRACK": "1"}
+    with subprocess.Popen(serve, env=environment, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            next(line for line in server.stdout if "--watch" in line)
+            threading.Thread(target=server.stdout.read, daemon=True).start()
+            return {
+                name: watched([*trigger, f"{flow}/timed"], client)[0]["seconds"]
+                for name, flow in DEPLOYED.items()
+            }
+        finally:
+            server.terminate()
+
+
 def main() -> None:
     figures = {}
     for size, shape in SIZES.items():
@@ -109,6 +146,7 @@ def main() -> None:
             child = [sys.executable, "-m", "benchmarks.growth", data, json.dumps(settings)]
             printed = watched(child, {"DOMAINBRIDGE_HOME": str(data / "python/home")})[1]
             figures[size]["Python"] = json.loads(printed.splitlines()[-1])
+            figures[size]["deployment"] = as_deployments(data, settings)
         write_json(RESULTS / "growth.json", figures)
         print(size, figures[size], flush=True)
 
