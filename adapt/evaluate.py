@@ -12,6 +12,7 @@ from typing import Any
 from ..core.classes import UNKNOWN, Classes, match_key, some_of
 from ..core.errors import UserError
 from ..core.labelled import read_labelled
+from ..core.lists import escaped
 from ..core.storage import read_json
 from .evaluate_results import Comparison, Evaluation, OpenSet
 from .predictions import read_answers
@@ -100,7 +101,8 @@ def _match(
             f"({next(iter(said))}, ...), by path or by unique file name: check both."
         )
     labels, given = sorted(set(truth.values())), sorted(set(said.values()))
-    if len(labels) > 1 and {*map(match_key, labels)}.isdisjoint(map(match_key, given)):
+    unrelated = len(labels) > 1 and {*map(match_key, labels)}.isdisjoint(map(match_key, given))
+    if unrelated and any(said[path] != UNKNOWN for path in links.values()):
         raise UserError(
             f"{labelled} has the labels {some_of(labels)}, and {predictions} has "
             f"{some_of(given)}: use the same class names in both."
@@ -109,8 +111,7 @@ def _match(
 
 
 def _parts(path: str) -> tuple[str, ...]:
-    written = path.encode(errors="backslashreplace").decode()  # As a predictions file holds it.
-    return PurePosixPath(unicodedata.normalize("NFC", written).replace("\\", "/")).parts
+    return PurePosixPath(unicodedata.normalize("NFC", escaped(path)).replace("\\", "/")).parts
 
 
 def _unique_endings(paths: dict[str, tuple[str, ...]], length: int) -> dict[tuple[str, ...], str]:

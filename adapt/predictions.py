@@ -31,7 +31,7 @@ def write_table(
     """A CSV file that is valid text even if a file's name is not, and holds no formula."""
     with (
         replacing(path) as temporary,
-        temporary.open("w", encoding=encoding, errors="backslashreplace", newline="") as file,
+        temporary.open("w", encoding=encoding, newline="") as file,
     ):
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(header)

@@ -81,8 +81,9 @@ def read_classes(given: str | Path | Sequence[str]) -> Classes:
     """Read a file with a name per line, names separated by commas, or a sequence of names."""
     if not isinstance(given, str | Path):
         return Classes.parse(given)
-    if os.path.isfile(given):  # noqa: PTH113 (Path.is_file raises on a long list of names)
-        return Classes.parse(_entries(Path(given)))
+    # Path's own methods raise on a long list of names, and on an unknown user.
+    if os.path.isfile(path := os.path.expanduser(given)):  # noqa: PTH111, PTH113
+        return Classes.parse(_entries(Path(path)))
     if isinstance(given, Path) or "," not in given:
         raise UserError(
             f"There is no class file {str(given)!r}: give a file with a name per line, "
@@ -112,7 +113,11 @@ def _column(lines: list[str], path: Path) -> list[str]:
     layout = find_header(lines[:top], TABLE_HEADINGS, ["name"])
     if layout:
         at, rows = layout.columns["name"], read_rows((f"{one}\n" for one in lines), layout, path)
-        return [row[at] for row in rows if at < len(row)]
+        names = [row[at] for row in rows if at < len(row)]
+        headings = set(map(match_key, re.split(r'[,;\t|"]', lines[top - 1])))
+        if "".join(names).isdigit() and len(headings.intersection(TABLE_HEADINGS["name"])) > 1:
+            raise UserError(f"{path} has numbers for names: head the right column `class name`.")
+        return names
     unquoted = (re.sub('"[^"]*"', "", line.rstrip(",; \t")) for line in lines)
     if any(re.search(r"[,;\t]", line) for line in unquoted):
         raise UserError(f"{path} has several columns: head the names `class`, in the first row.")

@@ -18,7 +18,7 @@ _LINE = re.compile(rf'(.*(?:{_SUFFIX})"?)(?:[^\S\t]*([,;\t|]) *|\s+|$)(.*)', re.
 _FORMULA = r"'*[=+\-@\s]"
 _HEADINGS = {
     "path": ("path", "filepath", "imagepath", "filename", "file", "image", "imagename", "img"),
-    "label": ("label", "class", "classname", "category", "target"),
+    "label": ("classname", "label", "class", "category", "target"),
     "confidence": ("confidence",),
     "location": ("location",),
 }
@@ -26,8 +26,14 @@ _HEADINGS = {
 Row = dict[str, str]
 
 
+def escaped(text: str) -> str:
+    """`text` with an escape for what a file name can hold and a text file cannot keep."""
+    return text.encode(errors="backslashreplace").decode().replace("\r", "\\r")
+
+
 def as_cell(text: str) -> str:
     """`text` in a form that a spreadsheet shows, and neither runs nor trims."""
+    text = escaped(text)
     return f"'{text}" if re.match(_FORMULA, text) else text
 
 

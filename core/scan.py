@@ -2,7 +2,7 @@
 
 import os
 import sqlite3
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
@@ -17,7 +17,12 @@ from .progress import track
 from .sources import ImageFile, Images, list_images
 from .storage import digest, home, key_of
 
+PART = 256
+"""An interrupted scan repeats at most this many files."""
+MAX_REMEMBERED = 2_000_000
 _SCHEMA = "CREATE TABLE IF NOT EXISTS scans (place TEXT PRIMARY KEY, stamp, digest)"
+_Outcome = tuple[str | None, str | None]
+"""A file's digest, or else the reason to skip it."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +31,7 @@ class Picture:
 
     file: ImageFile
     digest: str
-    decoded: Decoded = field(default_factory=Decoded, compare=False, repr=False)
+    decoded: Decoded = field(compare=False, repr=False)
 
     def image(self, min_side: int = DECODE_SIDE) -> Image.Image:
         """`decode` of these bytes, which for a large file runs only once."""
@@ -85,19 +90,17 @@ def scan_files(files: Iterable[ImageFile]) -> Scan:
     files = list(files)
     stamps = {file: _stamp(file) for file in files}
     digests, skipped, decoded = _recall(stamps), {}, Decoded()
-    unseen = [file for file in stamps if file not in digests]
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        inspected = pool.map(partial(_inspect, decoded=decoded), unseen)
-        outcomes = track(inspected, "Reading images", len(unseen))
-        for (name, reason), file in zip(outcomes, unseen, strict=True):
-            if name:
-                digests[file] = name
-            else:
-                skipped[file.name] = reason
-    with _memory() as memory:
-        memory.execute(_SCHEMA)
-        fresh = [(*stamps[file], digests[file]) for file in unseen if file in digests]
-        memory.executemany("INSERT OR REPLACE INTO scans VALUES (?, ?, ?)", fresh)
+    unseen, fresh = [file for file in stamps if file not in digests], []
+    for file, (name, reason) in track(_inspections(unseen, decoded), "Reading images", len(unseen)):
+        if name:
+            digests[file] = name
+            fresh.append((*stamps[file], name))
+        else:
+            skipped[file.name] = reason
+        if len(fresh) == PART:
+            _remember(fresh)
+            fresh.clear()
+    _remember(fresh)
     pictures = (Picture(file, digests[file], decoded) for file in files if file in digests)
     return Scan(tuple(pictures), skipped)
 
@@ -112,8 +115,23 @@ def _recall(stamps: dict[ImageFile, tuple[str, str]]) -> dict[ImageFile, str]:
     return digests
 
 
-def _inspect(file: ImageFile, decoded: Decoded) -> tuple[str | None, str | None]:
-    """The file's digest, or else the reason to skip it."""
+def _remember(rows: Sequence[tuple[str, str, str]]) -> None:
+    with _memory() as memory:
+        memory.execute(_SCHEMA)
+        memory.executemany("INSERT OR REPLACE INTO scans VALUES (?, ?, ?)", rows)
+        oldest = "DELETE FROM scans WHERE rowid <= (SELECT max(rowid) FROM scans) - ?"
+        memory.execute(oldest, [MAX_REMEMBERED])
+
+
+def _inspections(
+    files: Sequence[ImageFile], decoded: Decoded
+) -> Iterator[tuple[ImageFile, _Outcome]]:
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        for part in (files[start : start + PART] for start in range(0, len(files), PART)):
+            yield from zip(part, pool.map(partial(_inspect, decoded=decoded), part), strict=True)
+
+
+def _inspect(file: ImageFile, decoded: Decoded) -> _Outcome:
     try:
         name = digest(data := file.read())
         _decode(data, name, decoded)  # In full: a smaller size could come from a sound thumbnail.

@@ -42,22 +42,21 @@ class Shelf:
         data = save({"row": np.ascontiguousarray(row)})
         with replacing(self.folder / key) as temporary:
             temporary.write_bytes(xxhash.xxh3_64_digest(data) + data)
-        _grown().touch()
+        _last_limit().unlink(missing_ok=True)
 
 
-def _grown() -> Path:
-    """Present while there are entries that no pruning has counted."""
-    return _root() / ".grown"
+def _last_limit() -> Path:
+    """Holds the limit of the last pruning, until an entry is added."""
+    return _root() / ".limit"
 
 
 def prune_shelves(limit_gb: float) -> None:
     """Delete the least recently used entries until all shelves together fit in `limit_gb`."""
-    try:
-        _grown().unlink()
-    except FileNotFoundError:
-        return
+    with suppress(FileNotFoundError):
+        if _last_limit().read_bytes() == str(limit_gb).encode():
+            return
     entries = []
-    for folder in filter(Path.is_dir, _root().iterdir()):
+    for folder in filter(Path.is_dir, _root().glob("*")):
         for entry in os.scandir(folder):
             with suppress(FileNotFoundError):
                 stat = entry.stat()
@@ -68,3 +67,5 @@ def prune_shelves(limit_gb: float) -> None:
             break
         Path(path).unlink(missing_ok=True)
         excess -= size
+    with suppress(OSError):
+        _last_limit().write_text(str(limit_gb))

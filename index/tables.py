@@ -34,6 +34,8 @@ COLUMNS = {
     **{name: (name,) for name in SCORES},
 }
 NEEDED = {"caption", "image"}
+STRAY = re.compile(r'(?<![^\t])(?! *"(?:[^"\t]|"")*" *(?:\t|$)) *"[^\t\n]*')
+"""A cell between tabs that begins with a quote, and is not a quoted cell."""
 HEADLESS_DIALECTS: list[dict[str, Any]] = [
     {"delimiter": "\t", "quoting": csv.QUOTE_NONE},
     *({"delimiter": delimiter} for delimiter in "\t,;"),
@@ -150,12 +152,29 @@ def _delimited(file: IO[bytes], table: PoolFile) -> Iterator[dict[str, pa.Array]
     lines = read_lines(file, table.place)
     head = list(itertools.islice(lines, HEADER_LINES))
     layout = find_header(head, COLUMNS, NEEDED) or _guess_columns(head, table)
-    rows = read_rows(itertools.chain(head, lines), layout, table.place)
+    lines = itertools.chain(head, lines)
+    if layout.skip and layout.dialect["delimiter"] == "\t":
+        lines = _quote_strays(lines, layout)
+    rows = read_rows(lines, layout, table.place)
     while batch := list(itertools.islice(rows, BATCH_ROWS)):
         yield {
             role: pa.array([row[at] if at < len(row) else None for row in batch], pa.string())
             for role, at in layout.columns.items()
         }
+
+
+def _quote_strays(lines: Iterator[str], layout: Layout) -> Iterator[str]:
+    """CC3M is often given a header. Where two lines are whole rows, no quote runs between them."""
+
+    def is_row(line: str) -> bool:
+        cells = line.split("\t")
+        return len(cells) == layout.width and _names_image(cells[layout.columns["image"]].strip())
+
+    for line, following in itertools.pairwise(itertools.chain(lines, [""])):
+        plain = '"' in line and is_row(line) and (is_row(following) or not following)
+        yield (
+            STRAY.sub(lambda cell: '"' + cell[0].replace('"', '""') + '"', line) if plain else line
+        )
 
 
 def _guess_columns(head: Sequence[str], table: PoolFile) -> Layout:

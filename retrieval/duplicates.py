@@ -5,8 +5,8 @@ different line drawings of one thing often exceed 0.97. So they name suspects, a
 """
 
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 from itertools import compress
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -21,6 +21,8 @@ SUSPECT_COSINE = 0.88
 SUSPECTS = 5
 SAME_PIXELS = 0.98
 SIDE = 16
+
+_patterns: WeakKeyDictionary[Picture, Tensor] = WeakKeyDictionary()
 
 
 def duplicate_filter(
@@ -50,9 +52,10 @@ def _same(one: Picture, other: Picture) -> bool:
     return one.digest == other.digest or bool(_pattern(one) @ _pattern(other) > SAME_PIXELS)
 
 
-@lru_cache(maxsize=4096)
 def _pattern(picture: Picture) -> Tensor:
     """A tiny version of the image, scaled so that a dot product is a correlation."""
-    small = picture.image().resize((SIDE, SIDE), Image.Resampling.BILINEAR)
-    pixels = torch.from_numpy(np.array(small, np.float32))
-    return F.normalize((pixels - pixels.mean((0, 1))).flatten(), dim=0)
+    if (pattern := _patterns.get(picture)) is None:
+        small = picture.image().resize((SIDE, SIDE), Image.Resampling.BILINEAR)
+        pixels = torch.from_numpy(np.array(small, np.float32))
+        pattern = _patterns[picture] = F.normalize((pixels - pixels.mean((0, 1))).flatten(), dim=0)
+    return pattern

@@ -111,6 +111,11 @@ def test_any_text_comes_back_and_none_is_a_formula(tmp_path_factory, text):
         assert not any(cell.startswith(tuple("=+-@")) for row in csv.reader(file) for cell in row)
 
 
+def test_a_carriage_return_in_a_name_starts_no_row(tmp_path):
+    write_predictions(path := tmp_path / "p.csv", [Prediction("a.jpg\r=1+1", "cat", 0.25)])
+    assert read_predictions(path) == [Prediction(r"a.jpg\r=1+1", "cat", 0.25)]
+
+
 @pytest.fixture
 def run(tmp_path, paint):
     images = paint(tmp_path / "images")
@@ -145,3 +150,7 @@ def test_a_sheet_is_bounded_and_replaces_no_other_file(run):
     for name in ("predictions.csv", "run.json"):
         with pytest.raises(UserError, match="choose another"):
             write_sample(run, 5, 0, run / name)
+
+
+def test_a_sheet_of_only_foreign_images_can_be_scored(table):
+    assert evaluate(table("new", ["unknown"] * 2), table("truth", ["car", "boat"])).accuracy == 100

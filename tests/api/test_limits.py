@@ -1,4 +1,4 @@
-"""Input past a stated limit is refused in one line, by a process with little memory to spare."""
+"""Input past a stated limit is refused in one line, by a process with little memory and time."""
 
 import io
 import json
@@ -19,6 +19,7 @@ import domainbridge.flows.config
 from domainbridge.api.cli import main
 room = psutil.Process().memory_info().vms + 400 * 2**20
 resource.setrlimit(resource.RLIMIT_AS, (room, room))
+resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
 answers = {}
 for line in sys.argv[1:]:
     with contextlib.redirect_stderr(said := io.StringIO()):

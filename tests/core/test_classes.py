@@ -91,3 +91,15 @@ def test_a_mistake_is_named(read, text, message):
 def test_a_mistyped_file_is_not_taken_for_a_name():
     with pytest.raises(UserError, match="no class file"):
         read_classes("clases.txt")
+
+
+def test_a_column_of_numbers_beside_the_names_is_ambiguous(read):
+    with pytest.raises(UserError, match="numbers for names"):
+        read("class,label\n0,cat\n1,dog", "classes.csv")
+    assert read("class,count\n0,12\n1,40", "classes.csv").labels == ("0", "1")
+
+
+def test_a_class_file_in_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "classes.txt").write_text("cat\ndog")
+    assert read_classes("~/classes.txt").labels == ("cat", "dog")

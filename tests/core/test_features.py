@@ -97,5 +97,6 @@ def test_pruning_keeps_what_was_used_last(pictures, fresh_home):
     for entry in entries(fresh_home):
         os.utime(entry, (1, 1))
     features.embeddings(pictures[:3])
+    prune_shelves(20)
     prune_shelves(3.5 * BLOCK / 1e9)
     assert {entry.name for entry in entries(fresh_home)} == {one.digest for one in pictures[:3]}

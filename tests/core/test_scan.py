@@ -8,6 +8,7 @@ from PIL import Image
 from domainbridge.core import decoded, scan
 from domainbridge.core.errors import UserError
 from domainbridge.core.images import decode
+from domainbridge.core.progress import listening
 from domainbridge.core.scan import scan_files, scan_images
 from domainbridge.core.sources import ImageFile, list_images
 
@@ -26,6 +27,23 @@ def test_a_second_scan_reads_nothing(tmp_path, paint, monkeypatch):
     first = scan_images(paint(tmp_path, 2))
     monkeypatch.delattr(ImageFile, "read")
     assert scan_images(tmp_path) == first
+
+
+def test_an_interrupted_scan_keeps_its_finished_parts(tmp_path, paint, monkeypatch, decodings):
+    def interrupt(_description, done, _total):
+        if done == 5:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(scan, "PART", 2)
+    with listening(interrupt), pytest.raises(KeyboardInterrupt):
+        scan_images(paint(tmp_path, 4))
+    assert len(scan_images(tmp_path).pictures) == 12 and len(decodings) <= 12 + 2
+
+
+def test_only_the_latest_files_are_remembered(tmp_path, paint, fresh_home, monkeypatch, decodings):
+    monkeypatch.setattr(scan, "MAX_REMEMBERED", 4)
+    assert scan_images(paint(tmp_path / "images", 2)) == scan_images(tmp_path / "images")
+    assert len(decodings) == 6 + 2
 
 
 def test_a_replaced_file_is_noticed_though_its_size_and_date_are_kept(tmp_path):

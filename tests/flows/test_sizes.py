@@ -1,12 +1,14 @@
 """Whole runs at awkward sizes, and with names that could be taken for formulas or paths."""
 
 import csv
+import gc
 import json
 import tarfile
 
 import pytest
 
 from domainbridge import api
+from domainbridge.core import decoded
 
 COLOURS = ["red", "green", "deep_blue"]
 NAMES = ["=1+1", "../x", "a/b"]
@@ -71,7 +73,9 @@ def test_odd_names_and_captions_stay_text(project, quick):
             described = (name for name in archive.getnames() if name.endswith(".json"))
             records += [json.load(archive.extractfile(name)) for name in described]
     assert {record["class"] for record in records} == set(NAMES)
-    assert all(0 < len(record["caption"]) <= 1000 for record in records)
+    assert all(record["caption"] for record in records)
+    found = api.search(project / "pool", "=1+1", k=99, settings=quick)
+    assert len(found) == 29 and 990 < max(len(hit.caption) for hit in found) <= 1000
 
     said, blank = rows(out / "predictions.csv"), rows(sheet)
     assert not any(cell.startswith("=") for row in said + blank for cell in row.values())
@@ -79,3 +83,21 @@ def test_odd_names_and_captions_stay_text(project, quick):
     sheet.write_bytes(sheet.read_bytes().replace(b",,'=1", f",{answer},'=1".encode()))
     scores = api.evaluate(out / "predictions.csv", sheet)
     assert scores.per_class == {answer.removeprefix("'"): 100}
+
+
+def test_no_copy_of_a_large_image_outlives_the_run(project, quick, monkeypatch):
+    def unnamed_files():
+        gc.collect()
+        return sum(type(one) is decoded.Decoded for one in gc.get_objects())
+
+    monkeypatch.setattr(decoded, "LARGE_FILE", 0)
+    monkeypatch.setattr("domainbridge.retrieval.duplicates.SUSPECT_COSINE", -1)
+    before = unnamed_files()
+    api.run(
+        project / "images",
+        list(COLOURS),
+        pool=project / "pool",
+        out=project / "out",
+        settings=quick,
+    )
+    assert unnamed_files() <= before

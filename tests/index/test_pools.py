@@ -197,11 +197,13 @@ def test_published_parquet_leaves_out_unsafe_rows(tmp_path, find, columns):
 
 
 @pytest.mark.parametrize("line", ["{text}\t{url}\n", "{url}\t{text}\n"], ids=["cc3m", "cc12m"])
-def test_conceptual_captions_quotes_are_text(tmp_path, find, line):
-    pairs = {'"an open quote': URLS[0], "a bike": URLS[1], "x" * 60_000: URLS[2], "": URLS[3]}
-    text = "".join(line.format(text=text, url=url) for text, url in pairs.items())
+@pytest.mark.parametrize("headed", [False, True])
+def test_conceptual_captions_quotes_are_text(tmp_path, find, line, headed):
+    pairs = {'"an open quote': URLS[0], '"a" bike 26"': URLS[1], "x" * 60_000: URLS[2], "": URLS[3]}
+    text = headed * line.format(text="caption", url="url")
+    text += "".join(line.format(text=text, url=url) for text, url in pairs.items())
     (tmp_path / "cc.tsv.gz").write_bytes(gzip.compress(text.encode()))
-    expected = {'"an open quote': URLS[0], "a bike": URLS[1], "x" * 1000: URLS[2]}
+    expected = {'"an open quote': URLS[0], '"a" bike 26"': URLS[1], "x" * 1000: URLS[2]}
     assert contents(find(tmp_path / "cc.tsv.gz", "x")) == expected
 
 
