@@ -4,6 +4,7 @@ import atexit
 import gc
 import io
 import json
+import signal
 import sys
 import textwrap
 from collections.abc import Callable, Sequence
@@ -17,7 +18,7 @@ from typer import Argument, Option
 from .. import api
 from ..core.settings import parse_assignments
 from .operating import CONFIG_FILE
-from .terminal import as_text, one_line, showing_work
+from .terminal import as_text, follows_interrupt, one_line, showing_work
 
 app = typer.Typer(
     help="Turn a folder of unlabelled images and a list of class names into a classifier.",
@@ -50,6 +51,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         app(arguments, prog_name="domainbridge")
     except Exception as error:
+        if follows_interrupt(error):
+            sys.exit(128 + signal.SIGINT)
         if (line := one_line(error)) is None:
             raise
         print("error:", line, file=sys.stderr)

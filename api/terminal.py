@@ -30,6 +30,13 @@ def as_text(text: object) -> str:
     return "".join(c if c.isprintable() or c == "\n" else " " for c in str(text))
 
 
+def follows_interrupt(error: BaseException | None) -> bool:
+    """Whether Ctrl-C came first. At some moments Prefect fails in handling it."""
+    while error and not isinstance(error, KeyboardInterrupt):
+        error = error.__context__
+    return error is not None
+
+
 def one_line(error: BaseException) -> str | None:
     """What to say of an error that the user can mend. None for a bug, which needs its traceback."""
     said = f"{error} {error.__cause__ or error.__context__}"

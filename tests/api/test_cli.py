@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from domainbridge import api
-from domainbridge.api.cli import app
+from domainbridge.api.cli import app, main
 from domainbridge.core.settings import parse_assignments, resolve_settings
 
 ATTEMPTS = """
@@ -91,3 +91,15 @@ def test_each_command_is_a_documented_function():
     ]
     assert sorted(names) == sorted(set(api.__all__) - {"UserError", "stream"})
     assert all(getattr(api, name).__doc__ for name in names)
+
+
+def test_an_error_in_handling_ctrl_c_is_still_ctrl_c(monkeypatch):
+    def interrupted(*_, **__):
+        try:
+            raise KeyboardInterrupt
+        finally:
+            raise ValueError("Task run is not set")
+
+    monkeypatch.setattr("domainbridge.api.cli.app", interrupted)
+    with pytest.raises(SystemExit, match="130"):
+        main([])
