@@ -16,6 +16,8 @@ ONE_WAY_WEIGHT = 0.1
 """What an edge is worth when only one end counts the other among its neighbours."""
 REFERENCE_WEIGHT = 0.08
 """The summed edge weight of a loosely connected image, against which `spread` is scaled."""
+COHERENT = 0.7
+"""If fewer images than this share their nearest neighbour's label, they lean on neighbours less."""
 BLOCK = 1024
 
 View = tuple[Tensor, float]
@@ -79,21 +81,30 @@ def nearest(points: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 
 class Graph:
-    """Edges to the `k` nearest images, weakened where the teachers' `beliefs` [N, C] differ."""
+    """Edges to up to `k` nearest images, weakened where the teachers' `beliefs` [N, C] differ.
+
+    An image has at most half as many as its class seems to have images, so that a rare class is
+    not outvoted by the one beside it.
+    """
 
     def __init__(self, points: Tensor, beliefs: Tensor, k: int) -> None:
         similarities, neighbours = nearest(points, k)
         roots, (count, k) = beliefs.sqrt(), neighbours.shape
         overlap = torch.stack([(roots * roots[column]).sum(1) for column in neighbours.T], 1)
-        weights = similarities.clamp(min=0) ** 3 * overlap.sqrt()
+        reach = (beliefs @ beliefs.sum(0) / 2).round().clamp(min=1)
+        within_reach = torch.arange(k) < reach[:, None]
+        weights = similarities.clamp(min=0) ** 3 * overlap.sqrt() * within_reach
         layout = (weights.flatten().numpy(), neighbours.flatten().numpy(), np.arange(count + 1) * k)
         directed = sparse.csr_array(layout, shape=(count, count))
         mutual, either = directed.minimum(directed.T), directed.maximum(directed.T)
         self.edges = mutual + ONE_WAY_WEIGHT * (either - mutual)
+        labels = beliefs.argmax(1)
+        coherence = (labels[neighbours[:, 0]] == labels).float().mean().item()
+        self.own_weight = REFERENCE_WEIGHT * max(1.0, COHERENT / (coherence + 0.02)) ** 4
 
     def spread(self, values: Tensor, weight: float) -> Tensor:
         """Pull each row of `values` [N, C] towards its neighbours'. A lone image keeps its own."""
-        own = REFERENCE_WEIGHT * (1 - weight) / weight
+        own = self.own_weight * (1 - weight) / weight
         total = own + self.edges.sum(1)[:, None]
         given = result = values.numpy()
         for _ in range(12):

@@ -46,8 +46,7 @@ def _refine(
     logits: Tensor, points: Tensor, settings: RefineSettings, strength: float | None
 ) -> Tensor:
     """Spread beliefs over the graph, then sharpen them by rounds of class means."""
-    k = max(1, min(settings.neighbours, round(images_per_class(logits) / 2)))
-    graph = Graph(points, logits.softmax(1), k)
+    graph = Graph(points, logits.softmax(1), settings.neighbours)
     if strength is None:
         # A skew that survives a bounded push towards balance is the folder's, not the teacher's.
         nudged = rebalance(logits, strength=5.0, limit=2.0).softmax(1)

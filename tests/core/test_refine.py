@@ -52,6 +52,23 @@ def test_a_few_images_keep_a_sure_teachers_labels(images):
     assert accuracy(refined(points, logits), labels) == 1
 
 
+def test_a_rare_class_has_fewer_neighbours_than_a_common_one():
+    points, labels, _ = clusters([40, 4])
+    beliefs = F.one_hot(labels) * 0.98 + 0.01
+    edges = graph.Graph(F.normalize(points + 3, dim=1), beliefs, 10).edges.toarray()
+    assert (edges[:40] > 0).sum(1).min() >= 10
+    assert edges[40:, 40:].any() and not edges[40:, :40].any()
+
+
+def test_images_that_are_each_their_own_class_keep_their_labels():
+    """Look-alikes come in pairs, but the teacher tells them apart."""
+    pairs = torch.eye(30).repeat_interleave(2, dim=0)
+    points = F.normalize(torch.cat([pairs, 0.4 * torch.eye(60)], 1), dim=1)
+    logits = torch.eye(60) * torch.tensor([12.0, 6.0]).repeat(30)
+    beliefs = refine_labels(logits, torch.zeros(60), points, Settings().refine)
+    assert beliefs.argmax(1).tolist() == list(range(60))
+
+
 def test_identical_images_give_finite_beliefs():
     assert refined(torch.ones(6, 8), torch.zeros(6, 3)).isfinite().all()
 
