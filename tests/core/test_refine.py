@@ -64,7 +64,7 @@ def test_images_that_are_each_their_own_class_keep_their_labels():
     """Look-alikes come in pairs, but the teacher tells them apart."""
     pairs = torch.eye(30).repeat_interleave(2, dim=0)
     points = F.normalize(torch.cat([pairs, 0.4 * torch.eye(60)], 1), dim=1)
-    logits = torch.eye(60) * torch.tensor([12.0, 6.0]).repeat(30)
+    logits = torch.eye(60) * torch.tensor([8.0, 4.0]).repeat(30)
     beliefs = refine_labels(logits, torch.zeros(60), points, Settings().refine)
     assert beliefs.argmax(1).tolist() == list(range(60))
 
