@@ -15,7 +15,7 @@ from ..core.labelled import read_labelled
 from ..core.lists import escaped
 from ..core.storage import read_json
 from .evaluate_results import Comparison, Evaluation, OpenSet
-from .predictions import read_answers
+from .predictions import is_of_a_run, read_answers
 
 
 def evaluate(
@@ -25,12 +25,14 @@ def evaluate(
     classes: Classes | None = None,
     source: tuple[Path, Path] | None = None,
 ) -> Evaluation:
-    """Score `predictions`. All accuracies are in percent.
+    """Score `predictions`, a file or a run's folder. All accuracies are in percent.
 
     If the model answers `unknown`, that is right for images of none of its classes: `classes`, or
     the run's, or else the labels that it ever gives. `source` is the same model's predictions and
     the labels on its source domain, for the harmonic mean of the two accuracies.
     """
+    if (predictions / "run.json").is_file():
+        predictions /= "predictions.csv"
     said = read_answers(predictions)
     known = {*said.values(), *(classes.labels if classes else _classes_beside(predictions))}
     truth = {file.name: label for file, label in read_labelled(labelled, known)}
@@ -43,6 +45,7 @@ def evaluate(
         **scores,
         open_set=_open_set(scores["per_class"], foreign),
         stray_labels=sorted(_outside(scores["per_class"], known)),
+        matched_by_name=sum(_by_name_alone(*pair) for pair in links.items()),
         unmatched_labels=[name for name in truth if name not in links],
         unmatched_predictions=sorted(said.keys() - links.values()),
     )
@@ -87,8 +90,7 @@ def paired_interval(fixed: int, broken: int, images: int) -> tuple[float, float]
 
 def _classes_beside(predictions: Path) -> list[str]:
     record = predictions.with_name("run.json")
-    is_of_run = predictions.name == "predictions.csv" and record.is_file()
-    return read_json(record).get("classes", []) if is_of_run else []
+    return read_json(record).get("classes", []) if is_of_a_run(predictions) else []
 
 
 def _match(
@@ -112,6 +114,10 @@ def _match(
 
 def _parts(path: str) -> tuple[str, ...]:
     return PurePosixPath(unicodedata.normalize("NFC", escaped(path)).replace("\\", "/")).parts
+
+
+def _by_name_alone(first: str, second: str) -> bool:
+    return _parts(first)[-2:] != _parts(second)[-2:]
 
 
 def _unique_endings(paths: dict[str, tuple[str, ...]], length: int) -> dict[tuple[str, ...], str]:

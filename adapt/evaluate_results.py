@@ -64,6 +64,7 @@ class Evaluation:
     per_class: dict[str, float]
     confusions: list[dict[str, Any]]
     stray_labels: list[str]
+    matched_by_name: int
     unmatched_labels: list[str]
     unmatched_predictions: list[str]
     open_set: OpenSet | None = None
@@ -90,6 +91,11 @@ class Evaluation:
     def _unmatched(self) -> Iterator[str]:
         if names := self.stray_labels:
             yield f"Labels that the model never gives, so check their spelling: {some_of(names)}."
+        if self.matched_by_name:
+            yield (
+                f"Matched by file name alone: {self.matched_by_name:,}. Their folders differ, so "
+                "check that they are the same images."
+            )
         if names := self.unmatched_labels:
             yield f"Labelled images with no prediction: {len(names):,} ({some_of(names)})."
         if names := self.unmatched_predictions:
@@ -99,7 +105,8 @@ class Evaluation:
         if not self.confusions:
             return
         yield "\nWeakest classes:"
-        for label in sorted(self.per_class, key=self.per_class.__getitem__)[:ROWS_SHOWN]:
+        imperfect = (label for label, accuracy in self.per_class.items() if accuracy < 100)
+        for label in sorted(imperfect, key=self.per_class.__getitem__)[:ROWS_SHOWN]:
             yield f"  {self.per_class[label]:5.1f}%  {label}"
         yield "\nCommonest confusions:"
         for one in self.confusions[:ROWS_SHOWN]:

@@ -23,7 +23,7 @@ from ..core.storage import read_json
 from .importing import import_source_model
 from .importing_classes import match_outputs
 from .model_store import is_model_folder, load_classifier
-from .predictions import Prediction, is_predictions_file, write_predictions
+from .predictions import Prediction, is_of_a_run, is_predictions_file, write_predictions
 
 if TYPE_CHECKING:
     from torch import nn
@@ -50,6 +50,8 @@ def predict(
     module: nn.Module | None = None,
 ) -> Predicted:
     """Write a row to `out` for each readable image. See `open_model` for what `model` may be."""
+    if is_of_a_run(out):
+        raise UserError(f"{out} is a run's own record of its images: choose another --out.")
     if out.exists() and not (out.is_file() and is_predictions_file(out)):
         raise UserError(f"{out} exists and is not a predictions file: choose another --out.")
     total = sum(1 for _ in list_images(images))

@@ -63,3 +63,7 @@ def read_answers(path: Path) -> dict[str, str]:
 def is_predictions_file(path: Path) -> bool:
     with path.open("rb") as file:
         return file.readline(100).strip() == ",".join(Prediction._fields).encode()
+
+
+def is_of_a_run(path: Path) -> bool:
+    return path.name == "predictions.csv" and path.with_name("run.json").is_file()

@@ -33,7 +33,7 @@ def recommend(
         # The starting model cannot answer `unknown`.
         able = {name: scores[name] for name in stages} if len(target.foreign) and stages else scores
         chosen = choose(able, len(target.firsts))
-        reason = _explain(chosen, scores, "your source model" if start else "zero-shot CLIP")
+        reason = _explain(chosen, "your source model" if start else "zero-shot CLIP")
     else:
         start, scores, chosen = target.best_source(job), {}, next(iter(stages), "start")
         reason = "Without refinement, models are not compared: this is the last one in line."
@@ -76,15 +76,10 @@ def _predict(model: Classifier, pictures: Sequence[Picture]) -> Iterator[Predict
         yield from (Prediction(p.file.name, *one) for p, one in zip(chunk, decisions, strict=True))
 
 
-def _explain(chosen: str, scores: Mapping[str, float], start: str) -> str:
-    names = {"student": "the student", "clip": "the adapted CLIP", "start": start}
-    figures = ", ".join(f"{names[name]} {score:.3f}" for name, score in scores.items())
-    kept = f"It is {start}: on this many images, no adapted model agrees clearly better"
-    verdict = kept if chosen == "start" else "It agrees best"
-    return (
-        f"{verdict} with the consensus of the models and of neighbouring images, counting images "
-        f"held out from training ({figures}; these are agreements, not accuracy)."
-    )
+def _explain(chosen: str, start: str) -> str:
+    if chosen == "start":
+        return f"That is {start}, unchanged: on these images, no adapted model is clearly better."
+    return "It agrees best with the refined labels, counting images held out from training."
 
 
 def _load(job: Job, folder: Path | None) -> Classifier:

@@ -61,7 +61,7 @@ def _protect(sheet: Path, page: Path) -> None:
     title = b"<title>Images to label</title>"
     for path, mark in ((sheet, ",".join(COLUMNS).encode()), (page, title)):
         if path.exists() and not (path.is_file() and mark in _beginning(path)):
-            raise UserError(f"{path} exists, and is not a blank sheet's: choose another --out.")
+            raise UserError(f"{path} would be lost: move it, or choose another --out.")
     if sheet.exists() and any(row.get("label") for row in read_list(sheet)):
         raise UserError(f"{sheet} already holds labels: move it, or choose another --out.")
 

@@ -28,7 +28,9 @@ app = typer.Typer(
     no_args_is_help=True,
 )
 
-Images = Annotated[list[Path], Argument(help="Folders, list files or webdataset shards.")]
+Images = Annotated[
+    list[Path], Argument(metavar="IMAGES...", help="Folders, list files or webdataset shards.")
+]
 Labelled = Annotated[Path, Argument(help="A folder per class, or a list of paths and labels.")]
 RunFolder = Annotated[Path, Argument(metavar="DIR", help="A run's output folder.")]
 POOL = "Shards, a captioned folder, or a table of URLs and captions; a path or an fsspec URL."
@@ -112,14 +114,16 @@ def _dag_command(function: Callable[..., Any]) -> Callable[..., None]:
         classes: Classes = None,
         pool: Annotated[str | None, Option(help=POOL)] = None,
         source_model: Annotated[
-            list[str] | None, Option(help="An old classifier; may be repeated.")
+            list[str] | None, Option(metavar="MODEL", help="An old classifier; may be repeated.")
         ] = None,
         arch: Arch = None,
         recipe: Recipe = None,
         open_set: Annotated[
             bool, Option("--open-set", help="Label foreign images `unknown`.")
         ] = False,
-        allow_host: Annotated[list[str] | None, Option(help="An image server of your own.")] = None,
+        allow_host: Annotated[
+            list[str] | None, Option(metavar="HOST", help="An image server of your own.")
+        ] = None,
         seed: Seed = None,
         device: Device = None,
         assignments: Set = None,
@@ -176,7 +180,7 @@ def predict(
 
 @app.command()
 def evaluate(
-    predictions: Annotated[Path, Argument(metavar="FILE.csv", help="A predictions file.")],
+    predictions: Annotated[Path, Argument(help="A predictions file, or a run's folder.")],
     labelled: Labelled,
     against: Annotated[
         Path | None, Option(metavar="OLD.csv", help="Predictions to compare with.")
@@ -195,7 +199,7 @@ def evaluate(
 @app.command()
 def sample(
     run: RunFolder,
-    n: Annotated[int, Option("-n", min=1, help="How many images.")] = 100,
+    n: Annotated[int, Option("-n", min=1, help="How many images, at most.")] = 100,
     seed: Annotated[int, Option(min=0, help="Seeds the draw.")] = 0,
     out: Annotated[Path | None, Option(help="Where the sheet goes, if not in DIR.")] = None,
 ) -> None:

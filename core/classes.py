@@ -13,6 +13,7 @@ from .text import find_header, read_rows, read_text
 
 MAX_CLASSES = 5000
 HEADINGS = ("class", "classes", "class name", "class names")
+TITLES = ("classes:", "class names:", "labels:", "categories:")
 TABLE_HEADINGS = {"name": ("class name", "name", "class", "classes", "label", "category")}
 """Only a table is sure enough to have a header for words that could also be classes."""
 UNKNOWN = "unknown"
@@ -80,7 +81,7 @@ class Classes:
 def read_classes(given: str | Path | Sequence[str]) -> Classes:
     """Read a file with a name per line, names separated by commas, or a sequence of names."""
     if not isinstance(given, str | Path):
-        return Classes.parse(given)
+        return Classes.parse(list(map(str, given)))
     # Path's own methods raise on a long list of names, and on an unknown user.
     if os.path.isfile(path := os.path.expanduser(given)):  # noqa: PTH111, PTH113
         return Classes.parse(_entries(Path(path)))
@@ -97,14 +98,28 @@ def _entries(path: Path) -> list[str]:
     text = read_text(path, "class file")
     if re.match(r"""\s*[\[{]\s*["']""", text) or path.suffix.lower() in (".yaml", ".yml"):
         raise UserError(f"{path} is JSON or YAML: write one class name on each line instead.")
-    lines = ["" if re.match(r"\s*# |[\s,;]*$", line) else line for line in text.split("\n")]
+    # In a file of nothing but hashtags, they are the names.
+    comment = r"#(?!\d)" if re.search(r"(?m)^\s*[^#\s]", text) else "# "
+    ignored = re.compile(rf"\s*{comment}|[\s,;]*$")
+    lines = ["" if ignored.match(line) else line for line in text.split("\n")]
     if len(filled := list(filter(None, lines))) <= 1:
         return _cells("".join(filled).rstrip("; \t"))
     is_table = path.suffix.lower() in (".csv", ".tsv")
-    names = _column(lines, path) if is_table else list(map(_bare, filled))
-    names = names[1:] if names and match_key(names[0]) in HEADINGS else names
+    names = _column(lines, path) if is_table else _listed(filled, path)
+    names = names[1:] if names and match_key(names[0]) in (*HEADINGS, *TITLES) else names
     _refuse_ambiguous(names, path)
     return names
+
+
+def _listed(lines: list[str], path: Path) -> list[str]:
+    """A name on each line. Commas throughout could also part names, in a list that was wrapped."""
+    crowded = [re.match(r'[^":]*,\s*[^\s,;]', line) for line in lines]
+    if all(crowded[: max(2, len(lines) - 1)]):
+        raise UserError(
+            f"The lines of {path} hold commas ({lines[0].strip()!r}): give one name a line or, if "
+            "these are single names, put them in double quotes."
+        )
+    return list(map(_bare, lines))
 
 
 def _column(lines: list[str], path: Path) -> list[str]:
@@ -136,6 +151,12 @@ def _refuse_ambiguous(names: list[str], path: Path) -> None:
         raise UserError(
             f"{path} has the heading {late!r} below other lines: remove those, or write "
             f"`{late}:` if it is a class."
+        )
+    if [name.endswith(":") for name in names] == [True] + [False] * (len(names) - 1) and (
+        match_key(names[0][:-1]) not in HEADINGS
+    ):
+        raise UserError(
+            f"{path} begins with {names[0]!r}, like a title: remove the line or its colon."
         )
     found = (re.match(r"(\d+)[.),;\s]+[^\W\d]", name) for name in names)
     numbers = [int(one[1]) if one else None for one in found]

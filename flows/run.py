@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ..adapt.importing import import_source_models
 from ..adapt.model_store import model_fingerprint
+from ..core.classes import some_of
 from ..core.job import Job
 from ..core.scan import scan_images
 from ..core.storage import key_of
@@ -32,6 +33,8 @@ class Run:
         self.request, self.settings = request, request.settings
         self.output = OutputFolder(request.out)
         self.job = _read_inputs(request)
+        labels = self.job.classes.labels
+        log.info("%s classes: %s.", f"{len(labels):,}", some_of(labels))
         self.source_keys = [model_fingerprint(folder) for folder in self.job.source_models]
         self.names_key = key_of([[p.file.name, p.digest] for p in self.job.target.pictures])
         self.made: dict[str, Made] = {}

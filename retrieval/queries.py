@@ -35,7 +35,7 @@ class Queries:
 
 
 def make_queries(job: Job, clip: Clip) -> Queries:
-    target = Features(clip).embeddings(job.sample)
+    target = Features(clip, "Embedding the target with CLIP").embeddings(job.sample)
     probabilities = refined_zero_shot(job, clip)
     texts = clip.class_vectors(job.classes.phrases, [job.settings.clip.prompt])
     styles = class_styles(target, probabilities)

@@ -154,3 +154,11 @@ def test_a_sheet_is_bounded_and_replaces_no_other_file(run):
 
 def test_a_sheet_of_only_foreign_images_can_be_scored(table):
     assert evaluate(table("new", ["unknown"] * 2), table("truth", ["car", "boat"])).accuracy == 100
+
+
+def test_a_match_by_file_name_alone_is_pointed_out(tmp_path):
+    (tmp_path / "run.json").write_text("{}")
+    (tmp_path / "predictions.csv").write_text("path,label\njune/1.jpg,a\nall/b/2.jpg,b\n")
+    (tmp_path / "truth.csv").write_text("path,label\na/1.jpg,a\nb/2.jpg,b\n")
+    result = evaluate(tmp_path, tmp_path / "truth.csv")
+    assert result.images == 2 and "by file name alone: 1." in result.render()

@@ -69,6 +69,8 @@ def test_nothing_is_lost_to_a_failure_or_a_wrong_out(run, settings, tmp_path):
     (tmp_path / "bad.jpg").write_text("no")
     with pytest.raises(UserError, match="not a predictions file"):
         predict(run, run / "images", mine, settings)
+    with pytest.raises(UserError, match="run's own"):
+        predict(run, run / "images", run / "predictions.csv", settings)
     with pytest.raises(UserError, match=r"bad\.jpg: not an image"):
         predict(run, tmp_path, out, settings)
     assert out.read_bytes() == before and mine.read_text() == "path,label\na.jpg,red\n"

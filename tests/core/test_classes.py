@@ -21,6 +21,7 @@ def read(tmp_path):
         "back_pack, desk lamp, mouse: computer mouse | trackball",
         'Class,\nback_pack,\n"desk lamp",\n,\n"mouse: computer mouse | trackball",\n',
         "# Office\rback_pack\rdesk lamp\rmouse:\tcomputer_mouse | trackball\r",
+        "#Office\nClasses:\nback_pack\ndesk lamp\n#chair\nmouse: computer mouse | trackball",
         "```text\n- back_pack\n- desk lamp\n- mouse: computer mouse | trackball\n```\n",
     ],
 )
@@ -59,6 +60,9 @@ def test_names_that_look_like_headings_or_numbering_can_be_had(read):
 def test_punctuation_stays_in_a_name(read):
     names = ("tench, Tinca tinca", "16:9", "=1+1", "../x", "a\\b", "#1", "猫")
     assert read("\n".join(names)).labels == names
+    assert read("#sun\n#rain").labels == ("#sun", "#rain")
+    assert read('"salt, fine"\n"salt, coarse"').labels == ("salt, fine", "salt, coarse")
+    assert read("cat: small, furry\ndog: large, loud").labels == ("cat", "dog")
     assert read_classes('"salt, fine", pepper').labels == ("salt, fine", "pepper")
 
 
@@ -78,6 +82,8 @@ def test_a_thousand_names_on_the_command_line():
         ("0 cat\n1 dog", "numbered"),
         ("1. cat\n2. dog", "numbered"),
         ("My pets\n\nClass\ncat\ndog", "heading 'Class' below"),
+        ("Pets:\ncat\ndog", "like a title"),
+        ("dog, horse,\ngiraffe, guitar,\nhouse", "hold commas"),
         ("['cat', 'dog']", "is JSON"),
         ('["cat", "dog"]', "is JSON"),
         pytest.param("\n".join(map(str, range(5001))), "limit is 5,000", id="too many"),
