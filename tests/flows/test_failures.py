@@ -107,7 +107,8 @@ def test_a_loss_that_turns_nan(run):
     [("--set=device=cuda:99", "no device 'cuda:99'"), ("--set=student.arch=resnet5O", "resnet5O")],
 )
 def test_a_wrong_device_or_network_is_found_before_the_index(run, mistake, error):
-    assert run(mistake, "--redo=index", error=error).count("\n") == 1
+    said = run(mistake, "--redo=index", error=error)
+    assert said.splitlines()[:-1] == ["3 classes: 'red', 'green', 'deep_blue'."]
 
 
 def test_no_network_with_and_without_cached_weights(run, finished, tiny, tmp_path, monkeypatch):
