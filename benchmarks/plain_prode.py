@@ -63,7 +63,7 @@ def main(domain: Path, steps: int) -> None:
         loss.item()  # Waits for a GPU.
         return time.perf_counter() - started
 
-    print(round(median(step() for _ in range(steps)), 2))
+    print(round(median(step() for _ in range(steps)), 3))
 
 
 if __name__ == "__main__":

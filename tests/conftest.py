@@ -11,6 +11,10 @@ hypothesis_settings.register_profile("quick", derandomize=True, max_examples=25,
 hypothesis_settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where the tiny models run, such as cuda")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_home(tmp_path_factory):
     os.environ["DOMAINBRIDGE_HOME"] = str(tmp_path_factory.mktemp("home"))
@@ -25,9 +29,10 @@ def fresh_home(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def tiny(tmp_path_factory):
+def tiny(tmp_path_factory, pytestconfig):
     """Settings, as dotted keys, that swap every pretrained model for a tiny random one."""
-    return write_tiny_models(tmp_path_factory.mktemp("tiny"))
+    device = {"device": pytestconfig.getoption("device")}
+    return write_tiny_models(tmp_path_factory.mktemp("tiny")) | device
 
 
 @pytest.fixture(scope="session", name="paint")

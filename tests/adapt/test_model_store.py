@@ -39,18 +39,20 @@ def trained(settings):
     assert not student.head.weight.any()
     for parameter in student.backbone.tail_parameters():
         parameter.data += 0.01 * torch.randn_like(parameter)
-    student.head = linear_head(torch.randn(4, student.head.in_features), torch.randn(4))
+    head = linear_head(torch.randn(4, student.head.in_features), torch.randn(4))
+    student.head = head.to(student.backbone.compute.device)
     student.labels = (*LABELS, UNKNOWN)
     return student
 
 
 @pytest.mark.parametrize("depth", [0, 1, "all"])
-def test_a_student_loads_again_here_and_in_plain_timm(tiny, tmp_path, pictures, depth):
+def test_a_student_loads_again_here_and_in_plain_timm(tiny, tmp_path, pictures, depth, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     student = trained(resolve_settings(tiny, EXACT, {"student.depth": depth}))
     save_classifier(student, tmp_path)
-    loaded = load_classifier(tmp_path, resolve_settings(EXACT, {"device": "cpu"}))
-    plain = timm.create_model(f"local-dir:{tmp_path}", pretrained=True).eval()
+    loaded = load_classifier(tmp_path, resolve_settings(EXACT, {"device": tiny["device"]}))
     pixels = student.backbone.normalise(crops_of(student, pictures))
+    plain = timm.create_model(f"local-dir:{tmp_path}", pretrained=True).eval().to(pixels.device)
     assert loaded.labels == tuple(plain.pretrained_cfg["label_names"]) == (*LABELS, UNKNOWN)
     assert loaded.backbone.preprocess == student.backbone.preprocess
     torch.testing.assert_close(loaded(pixels), student(pixels), atol=1e-4, rtol=1e-4)
@@ -80,7 +82,8 @@ def test_zero_shot_and_merged_clips_load_without_the_callers_settings(tiny, tmp_
     for name in ("start", "merged"):
         save_classifier(start, tmp_path / name)
         moved = (tmp_path / name).rename(tmp_path / f"moved #{name}?")
-        loaded = load_classifier(moved, resolve_settings({"device": "cpu", "finetune.depth": 1}))
+        settings = resolve_settings({"device": tiny["device"], "finetune.depth": 1})
+        loaded = load_classifier(moved, settings)
         embeddings = loaded.backbone.embed(crops_of(loaded, pictures))
         assert loaded.decide(embeddings) == start.decide(start.embeddings(pictures))
     (moved / "open_clip_model.safetensors").unlink()

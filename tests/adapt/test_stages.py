@@ -81,6 +81,23 @@ def test_a_good_source_is_not_spoilt_by_a_clip_that_knows_nothing(make_job, data
     assert read_predictions(tmp_path / "again.csv") == rows
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("depth", [0, 1])
+def test_a_student_trained_on_a_gpu_gives_its_labels_on_a_cpu(
+    make_job, data, tmp_path, monkeypatch, dtype, depth
+):
+    monkeypatch.setattr("domainbridge.core.compute._fastest_dtype", lambda _: dtype)
+    job = make_job({"device": "cuda", "student.depth": depth})
+    run(job, tmp_path, data / "auxiliary")
+    labels = []
+    for settings in (job.settings, resolve_settings({"device": "cpu", "precision": "float32"})):
+        student = load_classifier(tmp_path / "d/student", settings)
+        labels.append([label for label, _ in student.decide(student.embeddings(job.sample))])
+    assert labels[0] == labels[1]
+    assert sum(map(str.startswith, (one.file.name for one in job.sample), labels[0])) >= 32
+
+
 @pytest.mark.parametrize(
     "values", [{}, {"student.depth": 1}, {"recipe": "paper"}], ids=["fast", "deep", "paper"]
 )
@@ -166,7 +183,11 @@ def test_a_loss_that_turns_nan_stops_the_run(make_job, tmp_path):
 def test_the_export_gives_the_adapters_embeddings_in_plain_open_clip(tiny, tmp_path, depth, blocks):
     clip = load_clip(resolve_settings(tiny, {"precision": "float32", "finetune.depth": depth}))
     pixels, texts = torch.randn(2, 3, 32, 32), ["a cat", "a dog on a bike"]
-    before = clip(pixels), clip.embed_texts(texts)
+
+    def ours():
+        return clip(pixels.to(clip.compute.device)).cpu(), clip.embed_texts(texts)
+
+    before = ours()
     adapted = add_lora(clip, rank=8, seed=0)
     parameters = lora_parameters(clip).values()
     assert sum(one.numel() for one in parameters) == blocks * 2 * 2 * 8 * (64 + 32)
@@ -175,7 +196,7 @@ def test_the_export_gives_the_adapters_embeddings_in_plain_open_clip(tiny, tmp_p
     export_clip(clip, adapted, tmp_path)
     plain = open_clip.create_model(f"local-dir:{tmp_path}").eval()
     theirs = plain.encode_image(pixels, True), plain.encode_text(open_clip.tokenize(texts), True)
-    torch.testing.assert_close((clip(pixels), clip.embed_texts(texts)), theirs, atol=1e-5, rtol=0)
+    torch.testing.assert_close(ours(), theirs, atol=1e-5, rtol=0)
     assert all((old - new).abs().max() > 1e-3 for old, new in zip(before, theirs, strict=True))
 
 
