@@ -31,8 +31,7 @@ def fresh_home(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory, pytestconfig):
     """Settings, as dotted keys, that swap every pretrained model for a tiny random one."""
-    device = {"device": pytestconfig.getoption("device")}
-    return write_tiny_models(tmp_path_factory.mktemp("tiny")) | device
+    return write_tiny_models(tmp_path_factory.mktemp("tiny"), pytestconfig.getoption("device"))
 
 
 @pytest.fixture(scope="session", name="paint")

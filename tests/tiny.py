@@ -14,7 +14,7 @@ TINY_CLIP = {
 }
 
 
-def write_tiny_models(folder):
+def write_tiny_models(folder, device="cpu"):
     """Settings, as dotted keys, that swap every pretrained model for a tiny one in `folder`."""
     import open_clip
     import timm
@@ -35,7 +35,7 @@ def write_tiny_models(folder):
         "clip.model": f"local-dir:{clip}",
         "student.arch": f"local-dir:{student}",
         "refine.backbone": f"local-dir:{student}",
-        "device": "cpu",
+        "device": device,
     }
 
 
